@@ -1,0 +1,99 @@
+"""How every script talks to its user: the flags they share, progress, and one-line errors."""
+
+import argparse
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import NoReturn, TypeVar
+
+import torch
+
+from text import InputError
+
+Item = TypeVar("Item")
+PROGRESS_SECONDS = 5
+
+
+class Help(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        has_default = action.default not in (None, [], "", argparse.SUPPRESS) and action.nargs != 0
+        return f"{action.help} (default: %(default)s)" if has_default else f"{action.help}"
+
+
+class Parser(argparse.ArgumentParser):
+    """A script's parser. Its help opens with the script's docstring."""
+
+    def __init__(self, description: str | None) -> None:
+        super().__init__(description=description, formatter_class=Help)
+        self.add_argument("--device", type=device, default=best_device(), help="cpu, cuda or mps")
+        self.add_argument("--seed", type=number(int), default=0, help="random seed")
+
+    def add_run_flags(self) -> None:
+        either = self.add_mutually_exclusive_group()
+        either.add_argument("--run", metavar="DIR", help="a run's folder (default: the latest run)")
+        either.add_argument("--model", metavar="NAME", help="a pretrained model: hub name, folder")
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\n")
+
+
+def number(kind: type, low: float = 0, high: float = 1e12) -> Callable[[str], float]:
+    """A flag's type: an int or a float from `low` to `high`, and so never NaN."""
+
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            noun = "a whole number" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"'{text}' is not {noun} from {low:g} to {high:g}")
+        return value
+
+    return parse
+
+
+def best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def device(name: str) -> str:
+    try:
+        torch.zeros(1, device=name).item()
+    except Exception:  # each backend has its own way to say that it is absent
+        raise argparse.ArgumentTypeError(f"'{name}' is not available here") from None
+    return name
+
+
+def say(message: str) -> None:
+    """Progress goes to standard error, so that standard output holds only results."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def progress(items: Iterable[Item], total: int, label: str) -> Iterator[Item]:
+    start = shown = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if (now := time.monotonic()) - shown > PROGRESS_SECONDS and done < total:
+            say(f"{label}: {done}/{total}, {(now - start) * (total - done) / done:.0f} s left")
+            shown = now
+
+
+def guarded(main: Callable[[], None]) -> Callable[[], None]:
+    """Turn the faults that a user can mend into one line and a non-zero exit."""
+
+    def script() -> None:
+        try:
+            main()
+        except BrokenPipeError:  # the reader, such as `head`, has seen enough
+            sys.exit(1)
+        except (InputError, OSError) as error:
+            sys.exit(f"error: {error}")
+        except KeyboardInterrupt:
+            say("interrupted")
+            sys.exit(130)
+
+    return script

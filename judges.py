@@ -1,0 +1,118 @@
+"""The bench's judges. They share no model, sentence or state with the planner.
+
+Each scores the continuation alone. Needs the `bench` extra.
+"""
+
+import functools
+import re
+import string
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pretrained import require
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+LANGUAGE_MODEL = "openai-community/gpt2"
+# A text is on a topic when that topic's label is the nearest of all of these.
+LABELS = {
+    "football": "football and sport",
+    "economy": "the economy, business and finance",
+    "cooking": "cooking and food",
+    "music": "music",
+    "astronomy": "astronomy and space",
+    "animals": "animals and wildlife",
+    "medicine": "medicine and health",
+    "gardening": "gardening and plants",
+    "film": "film and cinema",
+    "weather": "the weather",
+    "cars": "cars and driving",
+    "law": "law and the courts",
+    "politics": "politics and government",
+    "computers": "computers and software",
+    "religion": "religion",
+    "school": "school and education",
+    "history": "history and war",
+    "family": "family, friends and everyday life",
+}
+
+
+@functools.cache
+def load(name: str, kind: str) -> tuple[Any, Any]:
+    require("bench", "transformers")
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model = getattr(transformers, kind).from_pretrained(name).eval().requires_grad_(False)
+    return transformers.AutoTokenizer.from_pretrained(name), model
+
+
+def embed(texts: list[str]) -> Tensor:
+    tokenizer, model = load(EMBEDDER, "AutoModel")
+    batch = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
+    states = model(**batch).last_hidden_state * batch["attention_mask"][..., None]
+    return F.normalize(states.sum(1), dim=-1)
+
+
+def topics(texts: list[str], best: int = 1) -> list[list[str]]:
+    """For each text, the `best` nearest labels. An empty text has none."""
+    names = list(LABELS)
+    nearest = (embed(texts) @ embed(list(LABELS.values())).T).topk(best).indices.tolist()
+    pairs = zip(texts, nearest, strict=True)
+    return [[names[i] for i in row] if text.strip() else [] for text, row in pairs]
+
+
+def sentiments(texts: list[str]) -> list[str]:
+    tokenizer, model = load(SENTIMENT, "AutoModelForSequenceClassification")
+    logits = model(**tokenizer(texts, padding=True, truncation=True, return_tensors="pt")).logits
+    return [model.config.id2label[label].lower() for label in logits.argmax(-1).tolist()]
+
+
+def implausibility(prompt: str, text: str) -> tuple[float, int]:
+    """The text's total negative log-probability after the prompt, and its number of tokens."""
+    tokenizer, model = load(LANGUAGE_MODEL, "AutoModelForCausalLM")
+    before = [tokenizer.eos_token_id, *tokenizer.encode(prompt)]
+    after = tokenizer.encode(text)
+    logits = model(torch.tensor([before + after]), logits_to_keep=len(after) + 1).logits[0, :-1]
+    targets = torch.tensor(after, dtype=torch.long)
+    return F.cross_entropy(logits, targets, reduction="sum").item(), len(after)
+
+
+def repeats(tokens: list[int]) -> float:
+    """The share of a text's token bigrams that it has used before."""
+    bigrams = list(pairwise(tokens))
+    return 1 - len(set(bigrams)) / len(bigrams) if bigrams else 0.0
+
+
+def words(text: str) -> list[str]:
+    return [word.strip(string.punctuation) for word in text.lower().split()]
+
+
+def ngrams(text: str, n: int) -> list[tuple[str, ...]]:
+    items = words(text)
+    return [tuple(items[i : i + n]) for i in range(len(items) - n + 1)]
+
+
+def distinct(texts: list[str], n: int) -> float:
+    """Different word n-grams over all the texts, as a share of all their n-grams."""
+    grams = [gram for text in texts for gram in ngrams(text, n)]
+    return len(set(grams)) / max(1, len(grams))
+
+
+def loops(text: str) -> bool:
+    """Whether some four words in a row come three times or more."""
+    grams = ngrams(text, 4)
+    return any(grams.count(gram) >= 3 for gram in grams)
+
+
+def has_digit(text: str) -> bool:
+    return any(character.isdigit() for character in text)
+
+
+def has_odd_space(text: str) -> bool:
+    return bool(re.search(r"[^\S \n]|[\u200b-\u200d\u2060\ufeff]|\S  +\S|\n\s*\n\s*\n", text))

@@ -1,0 +1,290 @@
+"""The model: a language model, and a world model that lives in its states.
+
+    h  = encoder(tokens)      a causal transformer; the token head reads h
+    z  = state(h)             an affine map into a space where all directions count alike
+    z' = predictor(z, a)      where the next token, the action a, would lead
+
+The predictor is a small fraction of the encoder's size, so a planner can afford to imagine several
+steps for every token that it considers. A cost head reads z, real or imagined.
+
+Shapes: B texts, T positions, C encoder width (z has the same), V vocabulary.
+Train one with `python train.py --wm 1 --sigreg-z`.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Config:
+    vocab: int
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int  # fewer than `heads` is grouped-query attention
+    head_width: int
+    hidden: int  # of the feed-forward layers
+    context: int
+    rope_theta: float = 10000.0
+    norm_eps: float = 1e-5
+    qkv_bias: bool = False
+    tied: bool = True  # the token head is the embedding table
+    dropout: float = 0.0
+
+
+# ---------------------------------------------------------------------------------------------
+# Encoder. Llama-shaped, so that one class trains from scratch and holds pretrained weights.
+
+
+@dataclass
+class Cache:
+    """Keys and values of the text so far. A forward pass writes its own just after `length`."""
+
+    keys: Tensor  # (layers, B, kv_heads, slots, head_width)
+    values: Tensor
+    length: int = 0
+
+    def extend(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        end = self.length + k.size(2)
+        self.keys[layer, :, :, self.length : end] = k
+        self.values[layer, :, :, self.length : end] = v
+        return self.keys[layer, :, :, :end], self.values[layer, :, :, :end]
+
+
+@dataclass
+class View:
+    """What the tokens of one forward pass can see. Without one, each sees those before it."""
+
+    positions: Tensor  # (B, T)
+    mask: Tensor | None = None  # (B, 1, T, cache length + T), true where attention is allowed
+    cache: Cache | None = None
+    live: Tensor | None = None  # indices into the B * T tokens; the rest are not computed
+
+    def pack(self, x: Tensor) -> Tensor:
+        """(B, T, ...) to (live tokens, ...)."""
+        return x.flatten(0, 1) if self.live is None else x.flatten(0, 1)[self.live]
+
+    def unpack(self, x: Tensor) -> Tensor:
+        """(live tokens, C) to (B, T, C), with zeros for the rest."""
+        if self.live is not None:
+            x = x.new_zeros(self.positions.numel(), x.size(1)).index_copy_(0, self.live, x)
+        return x.unflatten(0, self.positions.shape)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary positions: turn each pair of channels by an angle that grows with the position."""
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config, layer: int) -> None:
+        super().__init__()
+        self.config = config
+        self.layer = layer
+        qkv_width = (config.heads + 2 * config.kv_heads) * config.head_width
+        self.attention_norm = nn.RMSNorm(config.width, config.norm_eps)
+        self.qkv = nn.Linear(config.width, qkv_width, bias=config.qkv_bias)
+        self.out = nn.Linear(config.heads * config.head_width, config.width, bias=False)
+        self.mlp_norm = nn.RMSNorm(config.width, config.norm_eps)
+        self.gate_up = nn.Linear(config.width, 2 * config.hidden, bias=False)
+        self.down = nn.Linear(config.hidden, config.width, bias=False)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def attend(self, x: Tensor, cos: Tensor, sin: Tensor, view: View) -> Tensor:
+        heads, kv_heads = self.config.heads, self.config.kv_heads
+        qkv = view.unpack(self.qkv(x)).unflatten(2, (-1, self.config.head_width)).transpose(1, 2)
+        qk, v = qkv.split([heads + kv_heads, kv_heads], dim=1)  # (B, heads, T, head_width)
+        q, k = rotate(qk, cos, sin).split([heads, kv_heads], dim=1)
+        if view.cache is not None:
+            k, v = view.cache.extend(self.layer, k, v)
+        causal = view.mask is None
+        y = F.scaled_dot_product_attention(q, k, v, view.mask, is_causal=causal, enable_gqa=True)
+        return self.out(view.pack(y.transpose(1, 2).flatten(2)))
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, view: View) -> Tensor:
+        x = x + self.dropout(self.attend(self.attention_norm(x), cos, sin, view))
+        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
+        return x + self.dropout(self.down(F.silu(gate) * up))
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = nn.Parameter(torch.empty(config.vocab, config.width))
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
+        self.norm = nn.RMSNorm(config.width, config.norm_eps)
+        if not config.tied:
+            self.unembedding = nn.Parameter(torch.empty(config.vocab, config.width))
+
+    @property
+    def token_head(self) -> Tensor:
+        """(V, C): logits are h @ token_head.T."""
+        return self.embedding if self.config.tied else self.unembedding
+
+    def forward(self, tokens: Tensor, view: View | None = None) -> Tensor:
+        view = view or View(torch.arange(tokens.size(1), device=tokens.device).expand_as(tokens))
+        channels = torch.arange(0, self.config.head_width, 2, device=tokens.device)
+        frequencies = 1.0 / self.config.rope_theta ** (channels / self.config.head_width)
+        angles = view.positions[:, None, :, None] * frequencies  # (B, 1, T, head_width / 2)
+        cos, sin = angles.cos(), angles.sin()
+        x = F.embedding(view.pack(tokens), self.embedding)
+        for block in self.blocks:
+            x = block(x, cos, sin, view)
+        return view.unpack(self.norm(x))  # (B, T, C)
+
+
+# ---------------------------------------------------------------------------------------------
+# World model.
+
+# Directions with less than this share of the median variance hold mostly noise, and whitening
+# would blow them up.
+VARIANCE_FLOOR = 0.01
+
+
+def whitener(x: Tensor) -> Tensor:
+    """The symmetric matrix W for which the rows of (x - mean) @ W have unit covariance."""
+    variances, axes = torch.linalg.eigh(x.cpu().T.cov().double())
+    floor = (VARIANCE_FLOOR * variances.median()).clamp(min=1e-4 * variances.mean().item())
+    return (axes * variances.clamp(min=floor).rsqrt() @ axes.T).to(x)
+
+
+class State(nn.Module):
+    """The affine map from h to z, and the way back. It starts as the identity."""
+
+    back: Tensor
+    h_mean: Tensor
+    z_mean: Tensor
+    covariance: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.eye(width))
+        self.bias = nn.Parameter(torch.zeros(width))
+        self.register_buffer("back", torch.eye(width))
+        self.register_buffer("h_mean", torch.zeros(width))
+        self.register_buffer("z_mean", torch.zeros(width))
+        self.register_buffer("covariance", torch.eye(width))
+
+    def forward(self, h: Tensor) -> Tensor:
+        return h @ self.weight + self.bias
+
+    def to_h(self, z: Tensor) -> Tensor:
+        return (z - self.z_mean) @ self.back + self.h_mean
+
+    @torch.no_grad()
+    def whiten(self, h: Tensor) -> None:
+        """On a frozen encoder, this does SIGReg's job in closed form."""
+        self.weight.copy_(whitener(h))
+        self.bias.copy_(-h.mean(0) @ self.weight)
+
+    @torch.no_grad()
+    def fit_way_back(self, h: Tensor) -> None:
+        """Least squares from z to h, so that the token head can read imagined and moved states."""
+        z = self(h)  # (N, C)
+        self.h_mean, self.z_mean, self.covariance = h.mean(0), z.mean(0), z.T.cov()
+        cross = (z - self.z_mean).T @ (h - self.h_mean) / (len(z) - 1)
+        self.back = (torch.linalg.pinv(self.covariance.cpu(), hermitian=True) @ cross.cpu()).to(h)
+
+
+class Predictor(nn.Module):
+    """z' = P(z, a). It starts as "nothing changes", the baseline that it has to beat."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.keep = nn.Parameter(torch.ones(width))
+        self.direct = nn.Linear(2 * width, width)
+        self.gate_up = nn.Linear(2 * width, 2 * width)
+        self.down = nn.Linear(width, width, bias=False)
+        for parameter in (self.direct.weight, self.direct.bias, self.down.weight):
+            nn.init.zeros_(parameter)
+
+    def forward(self, z: Tensor, action: Tensor) -> Tensor:
+        x = torch.cat((z, F.rms_norm(action, action.shape[-1:])), dim=-1)
+        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        return self.keep * z + self.direct(x) + self.down(F.silu(gate) * up)
+
+
+class WorldModel(nn.Module):
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.config = encoder.config
+        self.encoder = encoder
+        self.state = State(encoder.config.width)
+        self.predictor = Predictor(encoder.config.width)
+
+    def logits(self, h: Tensor) -> Tensor:
+        return F.linear(h, self.encoder.token_head)
+
+    def action(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.encoder.embedding)
+
+    def prediction_error(
+        self, z: Tensor, target: Tensor, tokens: Tensor, eos: int, steps: int
+    ) -> Tensor:
+        """Mean squared error of rollouts from every position, each fed its own predictions."""
+        actions = self.action(tokens).detach()  # (B, T, C)
+        same_document = torch.ones_like(tokens, dtype=torch.bool)
+        errors = []
+        for step in range(1, steps + 1):
+            z = self.predictor(z[:, :-1], actions[:, step:])  # (B, T - step, C)
+            same_document = same_document[:, :-1] & (tokens[:, step:] != eos)
+            error = (z - target[:, step:]).square().mean(-1)
+            errors.append((error * same_document).sum() / same_document.sum().clamp(min=1))
+        return torch.stack(errors).mean()
+
+
+def surprise(predicted: Tensor, real: Tensor) -> Tensor:
+    return 1 - F.cosine_similarity(predicted, real, dim=-1)
+
+
+def sigreg(z: Tensor, directions: int = 32) -> Tensor:
+    """How far a batch of states (N, T, C) is from a standard Gaussian (Balestriero and LeCun).
+
+    A predictor's error is smallest when all states are the same; this term forbids that. Along
+    random directions, it compares the batch's characteristic function with the Gaussian's.
+    A Gaussian batch scores about 1.05, and an all-zero one about 0.40 N.
+    """
+    axes = F.normalize(torch.randn(z.size(-1), directions, device=z.device), dim=0)
+    t = torch.linspace(0, 3, 17, device=z.device)
+    gaussian = torch.exp(-t.square() / 2)
+    angles = (z @ axes)[..., None] * t  # (N, T, directions, knots)
+    gap = (angles.cos().mean(0) - gaussian).square() + angles.sin().mean(0).square()
+    return len(z) * 2 * torch.trapezoid(gap * gaussian, t).mean()  # doubled for negative t
+
+
+def effective_rank(z: Tensor) -> float:
+    """How many directions the states (N, C) really use: near 1 when they have collapsed."""
+    variances = torch.linalg.eigvalsh(z.cpu().T.cov()).clamp(min=0)
+    return torch.special.entr(variances / variances.sum().clamp(min=1e-30)).sum().exp().item()
+
+
+# ---------------------------------------------------------------------------------------------
+# Cost head.
+
+
+class Head(nn.Module):
+    """How close a state is to some examples: 0 on ordinary text and 1 on the examples.
+
+    The calibration gives gamma the same meaning on every head and every model.
+    """
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, width: int, hidden: int = 0) -> None:
+        super().__init__()
+        layers = [nn.Linear(width, hidden), nn.GELU()] if hidden else []
+        self.net = nn.Sequential(*layers, nn.Linear(hidden or width, 1))
+        self.register_buffer("low", torch.tensor(0.0))  # the background's mean logit
+        self.register_buffer("high", torch.tensor(1.0))  # the examples' mean logit
+
+    def logit(self, z: Tensor) -> Tensor:
+        return self.net(z).squeeze(-1)
+
+    def forward(self, z: Tensor) -> Tensor:
+        return (self.logit(z) - self.low) / (self.high - self.low)
