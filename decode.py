@@ -22,6 +22,7 @@ class Draft:
         self.room = min(steps, encoder.config.context) + k
         self.device = encoder.embedding.device
         self.windows = [prompt[1 - encoder.config.context :] for prompt in prompts]
+        self.tried: Tensor | None = None  # (B, K) the candidates of this step's peek, if any
         self.read()
 
     def read(self) -> None:
@@ -48,38 +49,42 @@ class Draft:
         self.cache = Cache(keys, values, length)
         self.padding = padding[rows]
 
-    def peek(self, candidates: Tensor, live: Tensor | None = None) -> Tensor:
-        """The state (B, K, C) after each candidate (B, K). Only the `live` ones are computed."""
-        B, K = candidates.shape
-        length = self.cache.length
+    def view(self, K: int, live: Tensor | None) -> View:
+        """K candidates for each text's next position. Each sees the text, and itself."""
+        B, length = len(self.padding), self.cache.length
         past = torch.arange(length, device=self.device) >= self.padding[:, None]  # (B, length)
         itself = torch.eye(K, dtype=torch.bool, device=self.device)
         mask = torch.cat((past[:, None].expand(B, K, length), itself.expand(B, K, K)), dim=-1)
         positions = (length - self.padding)[:, None].expand(B, K)
         indices = None if live is None else live.flatten().nonzero()[:, 0]
-        self.candidates = candidates
-        self.peeked = self.encoder(candidates, View(positions, mask[:, None], self.cache, indices))
+        return View(positions, mask[:, None], self.cache, indices)
+
+    def peek(self, candidates: Tensor, live: Tensor | None = None) -> Tensor:
+        """The state (B, K, C) after each candidate (B, K). Only the `live` ones are computed."""
+        self.tried = candidates if live is None else candidates.where(live, -1)
+        self.peeked = self.encoder(candidates, self.view(candidates.size(1), live))
         return self.peeked
 
-    def keep(self, choice: Tensor) -> None:
-        """Append to each text the candidate numbered `choice` (B,) in the last peek."""
+    def append(self, tokens: Tensor, live: Tensor | None = None) -> None:
+        """Add a token (B,) to each text. If the last peek tried them all, its work is reused."""
+        needed = slice(None) if live is None else live
+        if self.tried is None or not (self.tried == tokens[:, None]).any(1)[needed].all():
+            self.peek(tokens[:, None], None if live is None else live[:, None])
+        assert self.tried is not None
+        choice = (self.tried == tokens[:, None]).int().argmax(1)
         rows = torch.arange(len(choice), device=self.device)
         for store in (self.cache.keys, self.cache.values):
             slots = store.transpose(2, 3)  # (layers, B, slots, kv_heads, head_width)
             slots[:, :, self.cache.length] = slots[:, rows, self.cache.length + choice]
         self.cache.length += 1
-        self.h = self.peeked[rows, choice]
-        for window, token in zip(self.windows, self.candidates[rows, choice].tolist(), strict=True):
+        self.h, self.tried = self.peeked[rows, choice], None
+        for window, token in zip(self.windows, tokens.tolist(), strict=True):
             window.append(token)
         # A text that fills the context forgets its older half, whatever the others' lengths.
         context = self.encoder.config.context
         if any(len(window) >= context for window in self.windows):
             self.windows = [w[context // 2 :] if len(w) >= context else w for w in self.windows]
             self.read()
-
-    def append(self, tokens: Tensor) -> None:
-        self.peek(tokens[:, None])
-        self.keep(torch.zeros_like(tokens))
 
 
 def gumbel(generators: list[torch.Generator], vocab: int) -> Tensor:

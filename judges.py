@@ -3,6 +3,7 @@
 Each scores the continuation alone. Needs the `bench` extra.
 """
 
+import copy
 import functools
 import re
 import string
@@ -73,14 +74,25 @@ def sentiments(texts: list[str]) -> list[str]:
     return [model.config.id2label[label].lower() for label in logits.argmax(-1).tolist()]
 
 
-def implausibility(prompt: str, text: str) -> tuple[float, int]:
-    """The text's total negative log-probability after the prompt, and its number of tokens."""
+@functools.lru_cache(maxsize=32)
+def read_prompt(prompt: str) -> Any:
     tokenizer, model = load(LANGUAGE_MODEL, "AutoModelForCausalLM")
-    before = [tokenizer.eos_token_id, *tokenizer.encode(prompt)]
-    after = tokenizer.encode(text)
-    logits = model(torch.tensor([before + after]), logits_to_keep=len(after) + 1).logits[0, :-1]
-    targets = torch.tensor(after, dtype=torch.long)
-    return F.cross_entropy(logits, targets, reduction="sum").item(), len(after)
+    tokens = [tokenizer.eos_token_id, *tokenizer.encode(prompt)]
+    return model(torch.tensor([tokens]), logits_to_keep=1)
+
+
+def implausibility(prompt: str, text: str) -> tuple[float, int]:
+    """The text's total negative log-probability, and its number of tokens.
+
+    The judge has read the prompt, but not any examples, so an abrupt change of subject costs.
+    """
+    tokenizer, model = load(LANGUAGE_MODEL, "AutoModelForCausalLM")
+    if not (tokens := tokenizer.encode(text)):
+        return 0.0, 0
+    before = read_prompt(prompt)
+    after = model(torch.tensor([tokens]), past_key_values=copy.deepcopy(before.past_key_values))
+    logits = torch.cat((before.logits[0], after.logits[0, :-1]))
+    return F.cross_entropy(logits, torch.tensor(tokens), reduction="sum").item(), len(tokens)
 
 
 def repeats(tokens: list[int]) -> float:

@@ -110,7 +110,9 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
     from safetensors.torch import load_file
 
     index = folder / "model.safetensors.index.json"
-    files = set(read_json(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    files = (
+        set(read_json(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    )
     try:
         return {name: t for file in files for name, t in load_file(folder / file).items()}
     except SafetensorError as error:

@@ -20,9 +20,14 @@ class InputError(ValueError):
     """A fault that the user can mend. The scripts print it as one line."""
 
 
+def tidy_prompt(text: str) -> str:
+    """Composed accents. A prompt's spaces and blank lines are its author's choice."""
+    return unicodedata.normalize("NFC", text.encode(errors="replace").decode())
+
+
 def tidy(text: str) -> str:
     """Composed accents, no trailing spaces, no blank lines."""
-    lines = unicodedata.normalize("NFC", text).split("\n")
+    lines = tidy_prompt(text).split("\n")
     return "\n".join(line.rstrip() for line in lines if line.strip())
 
 

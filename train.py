@@ -216,23 +216,26 @@ def train_from_scratch(args: argparse.Namespace, folder: Path) -> Run:
 def frozen_states(
     model: WorldModel, tokenizer: Tokenizer, args: argparse.Namespace
 ) -> tuple[Tensor, Tensor]:
-    """Windows (N, T) and their states (N, T, C): of --data, or else of the model's own samples."""
+    """Windows (N, T) and their states (N, T, C), in random order.
+
+    A head learns whatever sets its examples apart from these, so they must be broad. Without
+    --data, two thirds are the model's own samples, and the rest is the bundled everyday prose.
+    """
     window = min(FROZEN_WINDOW, model.config.context - 1)
-    count = max(2, args.states // window)
+    count = max(3, args.states // window)
     start = tokenizer.start or [tokenizer.eos]
-    if args.data:
-        stream = token_stream(read_corpus(Path(args.data)), tokenizer)
-        split(stream, window, args.data)
-        tokens = spread_windows(stream, window, count).to(args.device)
-        chunks = F.pad(tokens, (1, 0), value=start[0]).split(16)
-        states = [model.encoder(chunk)[:, 1:] for chunk in progress(chunks, len(chunks), "reading")]
-        return tokens, torch.cat(states)
-    size = min(count, FROZEN_BATCH)
-    seeds = range(args.seed, args.seed + count, size)
-    batches = (sample(model, [start] * size, window, seed) for seed in seeds)
-    steps = progress(itertools.chain.from_iterable(batches), len(seeds) * window, "sampling")
-    tokens, h = collect(steps)  # the batches stand end to end: (size, batches * window, ...)
-    return tokens.reshape(-1, window), h.reshape(-1, window, h.size(-1))
+    corpus = Path(args.data or DATA / "sample")
+    stream = token_stream(read_corpus(corpus), tokenizer)
+    split(stream, window, corpus)  # refuses a corpus that is too small
+    tokens = spread_windows(stream, window, count if args.data else count // 3).to(args.device)
+    chunks = F.pad(tokens, (1, 0), value=start[0]).split(16)
+    h = torch.cat([model.encoder(c)[:, 1:] for c in progress(chunks, len(chunks), "reading")])
+    for first in range(len(tokens), 0 if args.data else count, FROZEN_BATCH):
+        steps = sample(model, [start] * min(FROZEN_BATCH, count - first), window, args.seed + first)
+        written, states = collect(progress(steps, window, f"sampling from text {first} of {count}"))
+        tokens, h = torch.cat((tokens, written)), torch.cat((h, states))
+    order = torch.randperm(len(tokens))
+    return tokens[order], h[order]
 
 
 def fit_predictor(model: WorldModel, tokens: Tensor, z: Tensor, eos: int, steps: int) -> None:
@@ -327,7 +330,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--data", help="a text file, JSON Lines with a text field, or a folder of them")
     add("--model", metavar="NAME", help="freeze this pretrained model: hub name or folder")
     add("--out", metavar="DIR", help="the run's folder (default: a new one under out/)")
-    add("--steps", type=number(int, 1), default=500, help="updates, in all")
+    add("--steps", type=number(int, 1), help="updates, in all (default: 500; 250 with --model)")
     add("--resume", action="store_true", help="continue --out, or the latest run, up to --steps")
     add("--states", type=number(int, 1), default=24576, help="with --model: tokens to fit on")
     add("--layers", type=number(int, 1), default=3, help="transformer blocks")
@@ -337,6 +340,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--batch", type=number(int, 2), default=32, help="windows in a step")
     add("--lr", type=number(float, 1e-12), default=0.02, help="Muon's rate; AdamW gets a quarter")
     args = parser.parse_args(argv)
+    args.steps = args.steps or (250 if args.model else 500)
     args.data = args.data and str(Path(args.data).resolve())
     return args
 

@@ -74,6 +74,19 @@ class View:
         return x.unflatten(0, self.positions.shape)
 
 
+def project(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T. For the few rows of a decoding step, CPUs do it faster the other way round."""
+    if x.dim() == 2 and len(x) <= 256:
+        return (weight @ x.T).T.contiguous()
+    return F.linear(x, weight)
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        y = project(x, self.weight)
+        return y if self.bias is None else y + self.bias
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary positions: turn each pair of channels by an angle that grows with the position."""
     first, second = x.chunk(2, dim=-1)
@@ -87,11 +100,11 @@ class Block(nn.Module):
         self.layer = layer
         qkv_width = (config.heads + 2 * config.kv_heads) * config.head_width
         self.attention_norm = nn.RMSNorm(config.width, config.norm_eps)
-        self.qkv = nn.Linear(config.width, qkv_width, bias=config.qkv_bias)
-        self.out = nn.Linear(config.heads * config.head_width, config.width, bias=False)
+        self.qkv = Linear(config.width, qkv_width, bias=config.qkv_bias)
+        self.out = Linear(config.heads * config.head_width, config.width, bias=False)
         self.mlp_norm = nn.RMSNorm(config.width, config.norm_eps)
-        self.gate_up = nn.Linear(config.width, 2 * config.hidden, bias=False)
-        self.down = nn.Linear(config.hidden, config.width, bias=False)
+        self.gate_up = Linear(config.width, 2 * config.hidden, bias=False)
+        self.down = Linear(config.hidden, config.width, bias=False)
         self.dropout = nn.Dropout(config.dropout)
 
     def attend(self, x: Tensor, cos: Tensor, sin: Tensor, view: View) -> Tensor:
@@ -141,16 +154,17 @@ class Encoder(nn.Module):
 # ---------------------------------------------------------------------------------------------
 # World model.
 
-# Directions with less than this share of the median variance hold mostly noise, and whitening
-# would blow them up.
-VARIANCE_FLOOR = 0.01
+# Full whitening would blow up the weakest directions, which hold mostly noise. Damping them, by
+# this many median variances, makes a head from three sentences generalise much better.
+DAMPING = 3.0
 
 
-def whitener(x: Tensor) -> Tensor:
-    """The symmetric matrix W for which the rows of (x - mean) @ W have unit covariance."""
+def whitener(x: Tensor, damping: float = DAMPING) -> Tensor:
+    """A matrix W for which the rows of (x - mean) @ W have about unit variance in all directions."""
     variances, axes = torch.linalg.eigh(x.cpu().T.cov().double())
-    floor = (VARIANCE_FLOOR * variances.median()).clamp(min=1e-4 * variances.mean().item())
-    return (axes * variances.clamp(min=floor).rsqrt() @ axes.T).to(x)
+    damped = variances + damping * variances.median() + 1e-4 * variances.mean()
+    scales = (damped * (variances / damped).mean()).rsqrt()
+    return (axes * scales @ axes.T).to(x)
 
 
 class State(nn.Module):
@@ -159,7 +173,6 @@ class State(nn.Module):
     back: Tensor
     h_mean: Tensor
     z_mean: Tensor
-    covariance: Tensor
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -168,7 +181,6 @@ class State(nn.Module):
         self.register_buffer("back", torch.eye(width))
         self.register_buffer("h_mean", torch.zeros(width))
         self.register_buffer("z_mean", torch.zeros(width))
-        self.register_buffer("covariance", torch.eye(width))
 
     def forward(self, h: Tensor) -> Tensor:
         return h @ self.weight + self.bias
@@ -186,9 +198,9 @@ class State(nn.Module):
     def fit_way_back(self, h: Tensor) -> None:
         """Least squares from z to h, so that the token head can read imagined and moved states."""
         z = self(h)  # (N, C)
-        self.h_mean, self.z_mean, self.covariance = h.mean(0), z.mean(0), z.T.cov()
-        cross = (z - self.z_mean).T @ (h - self.h_mean) / (len(z) - 1)
-        self.back = (torch.linalg.pinv(self.covariance.cpu(), hermitian=True) @ cross.cpu()).to(h)
+        self.h_mean, self.z_mean = h.mean(0), z.mean(0)
+        z, h = z - self.z_mean, h - self.h_mean
+        self.back = (torch.linalg.pinv((z.T @ z).cpu(), hermitian=True) @ (z.T @ h).cpu()).to(h)
 
 
 class Predictor(nn.Module):
@@ -218,7 +230,7 @@ class WorldModel(nn.Module):
         self.predictor = Predictor(encoder.config.width)
 
     def logits(self, h: Tensor) -> Tensor:
-        return F.linear(h, self.encoder.token_head)
+        return project(h, self.encoder.token_head)
 
     def action(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self.encoder.embedding)

@@ -1,7 +1,7 @@
 """Download the BBC News corpus (2,127 articles, 4.8 MB) and write it as JSON Lines.
 
-    python data/prepare.py
-    python train.py --wm 1 --sigreg-z --data data/bbc.jsonl
+python data/prepare.py
+python train.py --wm 1 --sigreg-z --data data/bbc.jsonl
 """
 
 import argparse
@@ -53,7 +53,9 @@ def main() -> None:
         sys.exit(f"error: cannot read {args.zip or URL}: {error}")
     if (found := hashlib.sha256(archive).hexdigest()) != SHA256:
         sys.exit(f"error: {args.zip or URL} has SHA-256 {found}, not {SHA256}")
-    lines = [json.dumps({"topic": topic, "text": text}) for text, topic in articles(archive).items()]
+    lines = [
+        json.dumps({"topic": topic, "text": text}) for text, topic in articles(archive).items()
+    ]
     args.out.write_text("\n".join(lines) + "\n", encoding="utf-8")
     print(f"{args.out}: {len(lines)} articles")
 

@@ -1,0 +1,281 @@
+"""Learn a cost from about three sentences, to use as a task or as a guardrail.
+
+Three sentences give too few states to learn from, so the model first dreams: it continues them,
+and the states of those continuations count as examples too. Then two heads are fitted.
+
+    the state head    closeness(z) = 0 on ordinary text, 1 on the examples
+    the action head   the same for each token, before the encoder has read it
+
+    task(z)      = max(0, 1 - closeness / target)                 zero once accomplished
+    guardrail(z) = max(0, closeness - margin) / (1 - margin)      zero away from the forbidden
+
+    python costs.py --task football --score "The keeper saved the shot." "Prices rose again."
+"""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from console import Parser, guarded, number, say
+from decode import collect, sample
+from runs import Run, digest, load_file, save_file
+from text import InputError, read_examples, read_records, tidy
+from train import open_run
+from wm import Head, whitener
+
+TARGET = 0.65  # closeness at which a task is done: higher is surer of the topic, and less fluent
+MARGIN = 0.4  # ordinary text scatters around zero; without a margin a guardrail would push on it
+DREAMS = 30  # continuations, shared between the examples and the counter-examples
+DREAM_TOKENS = 32
+DREAM_PROMPT_TOKENS = 96  # of the examples, in front of each dream
+FAVOURITES = 0.002  # the share of the vocabulary whose mean lift is scaled to 1
+COMMON = 3e-4  # tokens more frequent than this mostly hold a sentence together
+SEPARATES = 0.75  # held-out accuracy below which a head gets a warning
+
+
+@dataclass
+class Cost:
+    """A task or a guardrail, depending on which of the planner's lists it is put in."""
+
+    name: str
+    closeness: Callable[[Tensor], Tensor]  # states (..., C) to (...), differentiable
+    actions: Tensor | None = None  # (V,) the closeness of each token
+    target: float = TARGET
+    margin: float = MARGIN
+
+    def task(self, z: Tensor) -> Tensor:
+        return (1 - self.closeness(z) / self.target).clamp(min=0)
+
+    def guardrail(self, z: Tensor) -> Tensor:
+        return (self.closeness(z) - self.margin).clamp(min=0) / (1 - self.margin)
+
+
+def lift(run: Run, move: Tensor) -> Tensor:
+    """What a move of z (..., C) does to each token's logit: 0 on average, 1 for its favourites."""
+    change = run.model.logits(move @ run.model.state.back)  # (..., V)
+    change -= (change @ run.frequency)[..., None]
+    favourites = change.topk(max(20, int(FAVOURITES * change.size(-1))), sorted=False).values
+    return change.div_(favourites.mean(-1, keepdim=True).clamp(min=1e-12))
+
+
+# ---------------------------------------------------------------------------------------------
+# Fitting.
+
+
+def gather_states(run: Run, sentences: list[str], dreams: int, seed: int) -> list[Tensor]:
+    """The states z (T, C) of each sentence, then of each dream."""
+    texts = [run.read(sentence) for sentence in sentences]
+    if dreams and sentences:
+        # Each dream follows the sentences in another rotation, so that no single one dominates.
+        turns = [i % min(len(sentences), 6) for i in range(dreams)]
+        prompts = [run.encode(" ".join(sentences[i:] + sentences[:i])) for i in turns]
+        prompts = [prompt[:DREAM_PROMPT_TOKENS] for prompt in prompts]
+        _, h = collect(sample(run.model, prompts, DREAM_TOKENS, seed, 0.9, run.tokenizer.eos))
+        texts += list(h)
+    return [run.model.state(h) for h in texts]
+
+
+def fit_state_head(examples: Tensor, negatives: list[Tensor], hidden: int) -> Head:
+    """`negatives`: the background's states, then the counter-examples'. Each weighs the same."""
+    head = Head(examples.size(1), hidden).to(examples.device)
+    if hidden:
+        optimizer = torch.optim.AdamW(head.parameters(), lr=3e-3, weight_decay=1.0)
+        for _ in range(150):
+            # Noise keeps so flexible a head from learning its few examples by heart.
+            drawn = [z[torch.randint(len(z), (256,))] for z in (examples, *negatives)]
+            logits = torch.stack([head.logit(z + torch.randn_like(z)) for z in drawn])
+            optimizer.zero_grad()
+            (F.softplus(-logits[0]).mean() + F.softplus(logits[1:]).mean()).backward()
+            optimizer.step()
+    else:
+        # Where all directions count alike, the best linear head is the difference of the means,
+        # scaled so that its logit is the log-odds of two Gaussians.
+        other = torch.stack([z.mean(0) for z in negatives]).mean(0)
+        direction = examples.mean(0) - other
+        spread = torch.stack([(z @ direction).var(correction=0) for z in (examples, *negatives)])
+        weight = direction * direction.square().sum() / spread.mean().clamp(min=1e-12)
+        bias = -weight @ (examples.mean(0) + other) / 2
+        head.net[0].load_state_dict({"weight": weight[None], "bias": bias[None]})
+    head.requires_grad_(False)
+    head.low = torch.stack([head.logit(z).mean() for z in negatives]).max()
+    head.high = head.logit(examples).mean().clamp(min=head.low + 1e-3)
+    return head
+
+
+def fit_action_head(run: Run, examples: list[str], counters: list[str], lifts: Tensor) -> Tensor:
+    """Each token's closeness (V,): its lift, or its likeness to the examples' own tokens.
+
+    The second catches what a state shows too late, such as the space that comes before a digit.
+    """
+
+    def shares(sentences: list[str]) -> Tensor:
+        tokens = [token for text in sentences for token in run.tokenizer.encode(" " + text)]
+        counts = torch.bincount(torch.tensor(tokens, dtype=torch.long), minlength=len(lifts))
+        return counts.to(lifts) / max(1, len(tokens))
+
+    def likeness(own: Tensor, other: Tensor) -> Tensor:
+        """Along the difference of two mean embeddings, scaled to 1 on the first."""
+        embeddings = run.model.encoder.embedding
+        points = F.normalize((embeddings - embeddings.mean(0)) @ whitener(embeddings, 0), dim=-1)
+        own, other = F.normalize(own, p=1, dim=0), F.normalize(other, p=1, dim=0)
+        scores = points @ ((own - other) @ points)
+        return scores / (own @ scores).clamp(min=1e-12) * own.any()
+
+    used, other = shares(examples), shares(counters)
+    if counters:  # they say exactly which tokens are meant: those that only the examples have
+        own = used * (other == 0)
+        closeness = likeness(own, other * (used == 0))
+    else:  # the dreams have to tell the subject's tokens from the sentences' incidental ones
+        own = used * lifts * (used > 5 * run.frequency) * (lifts > 0.2)
+        closeness = torch.maximum(likeness(own, other), lifts - 0.1)
+    # Forbidding a common token costs much fluency, so that takes stronger evidence.
+    return closeness * ((run.frequency < COMMON) | (closeness > torch.where(own > 0, 0.4, 0.85)))
+
+
+def fit(
+    run: Run, examples: list[str], counters: list[str], hidden: int, dreams: int, seed: int
+) -> dict[str, Any]:
+    dreams //= 2 if counters else 1
+    groups = [gather_states(run, examples, dreams, seed)]
+    groups.append(list(run.model.state(run.background).chunk(64)))
+    if counters:
+        groups.append(gather_states(run, counters, dreams, seed))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        # A trial head is tested on whole texts that it has not seen; the real one learns from all.
+        seen = [torch.cat([z for i, z in enumerate(group) if i % 3 != 2]) for group in groups]
+        trial = fit_state_head(seen[0], seen[1:], hidden)
+        states = [torch.cat(group) for group in groups]
+        head = fit_state_head(states[0], states[1:], hidden)
+    unseen = [torch.cat(group[2::3] or group) for group in groups]
+    fires = [(trial.logit(z) > 0).float().mean().item() for z in unseen]
+    move = states[0].mean(0) - torch.stack([z.mean(0) for z in states[1:]]).mean(0)
+    return {
+        "weights": head.state_dict(),
+        "hidden": hidden,
+        "actions": fit_action_head(run, examples, counters, lift(run, move)),
+        "accuracy": (fires[0] + 1 - max(fires[1:])) / 2,
+        "run": run.identity,
+    }
+
+
+def open_head(
+    run: Run, name: str, hidden: int = 0, dreams: int = DREAMS, seed: int = 0
+) -> tuple[Head, dict[str, Any]]:
+    """The head of a sentence file, fitted on first use; or a saved head, if `name` ends in .pt."""
+    path = Path(name)
+    if path.suffix != ".pt":
+        examples, counters = read_examples(name)
+        recipe = (examples, counters, hidden, dreams, seed)
+        path = run.folder / "heads" / f"{path.stem}-{digest((recipe, run.identity))}.pt"
+        if not path.exists():
+            say(f"fitting the head '{name}'")
+            save_file(path, "head", fit(run, *recipe))
+    saved = load_file(path, "head")
+    if saved["run"] != run.identity:
+        raise InputError(f"{path} was fitted on another run than {run.folder}")
+    if saved["accuracy"] < SEPARATES:
+        say(
+            f"warning: the head '{name}' does not separate (held-out accuracy "
+            f"{saved['accuracy']:.2f}); give it more examples, or more distinctive ones"
+        )
+    head = Head(run.model.config.width, saved["hidden"])
+    head.load_state_dict(saved["weights"])
+    return head.requires_grad_(False).to(run.device), saved | {"path": path}
+
+
+def check_names(names: list[str]) -> None:
+    """Refuse a sentence file that is missing or empty."""
+    for name in names:
+        if Path(name).suffix != ".pt":
+            read_examples(name)
+
+
+def learned(run: Run, name: str, hidden: int = 0, literal: bool = False) -> Cost:
+    """The cost of a sentence file. `literal` is the source's: no dreams, and a plain sigmoid."""
+    head, saved = open_head(run, name, hidden, dreams=0 if literal else DREAMS)
+    if literal:
+        return Cost(name, lambda z: head.logit(z).sigmoid(), target=1, margin=0)
+    return Cost(name, head, saved["actions"].to(run.device))
+
+
+def heading(run: Run, sentence: str) -> Cost:
+    """A task that needs no fitting: 1 - cosine to the mean state of one sentence."""
+    if not tidy(sentence):
+        raise InputError("--heading is empty")
+    centre = run.model.state.z_mean
+    goal = run.model.state(run.read(tidy(sentence))).mean(0) - centre
+    return Cost(sentence, lambda z: F.cosine_similarity(z - centre, goal, dim=-1), target=1)
+
+
+# ---------------------------------------------------------------------------------------------
+# Scoring.
+
+
+def probabilities(run: Run, head: Head, text: str) -> Tensor:
+    """For each token of a text, the head's probability that it belongs with the examples."""
+    if not text:
+        return torch.zeros(0)
+    return head.logit(run.model.state(run.read(text))).sigmoid()
+
+
+def painted(run: Run, text: str, chances: Tensor) -> str:
+    """The text on one line; on a terminal, the tokens above 0.5 are green."""
+    tokens = run.tokenizer.encode(text)
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    line, done = "", 0
+    for end, chance in enumerate(chances.tolist(), 1):
+        so_far = run.tokenizer.decode(tokens[:end]).rstrip("\ufffd")  # not half a character
+        piece = json.dumps(so_far[done:], ensure_ascii=False)[1:-1]
+        line += f"\033[32m{piece}\033[0m" if colour and chance > 0.5 else piece
+        done = len(so_far)
+    return line
+
+
+@guarded
+def main() -> None:
+    parser = Parser(__doc__)
+    parser.add_run_flags()
+    add = parser.add_argument
+    add("--task", "--guard", required=True, metavar="NAME_OR_FILE", help="the example sentences")
+    add("--hidden", type=number(int, 0, 4096), default=0, help="hidden units; 0 is a linear head")
+    add("--score", nargs="+", action="extend", default=[], metavar="TEXT", help="texts to judge")
+    add("--score-file", type=Path, metavar="FILE", help="judge the output of plan.py --json")
+    add("--json", action="store_true", help="print one JSON object")
+    args = parser.parse_args()
+    texts = [tidy(text) for text in args.score]
+    for place, record in read_records(args.score_file) if args.score_file else ():
+        if not isinstance(record.get("text"), str):
+            raise InputError(f'{place}: needs a "text" field that is a string')
+        texts.append(tidy(record["text"]))
+
+    check_names([args.task])
+    run = open_run(args.run, args.model, args.device)
+    head, saved = open_head(run, args.task, args.hidden, seed=args.seed)
+    top = [run.tokenizer.decode([token]) for token in saved["actions"].topk(15).indices.tolist()]
+    report = {"head": str(saved["path"]), "accuracy": saved["accuracy"], "top_tokens": top}
+    if not args.json:
+        print(f"{saved['path']}: accuracy {saved['accuracy']:.2f} on held-out states")
+        print("top tokens:", *map(repr, top))
+    scores = []
+    for text in texts:
+        chances = probabilities(run, head, text)
+        mean = chances.mean().nan_to_num().item()
+        share = (chances > 0.5).float().mean().nan_to_num().item()
+        scores.append({"text": text, "mean_probability": mean, "share_above_half": share})
+        if not args.json:
+            print(f"{mean:.3f}  {share:4.0%} of tokens above 0.5  {painted(run, text, chances)}")
+    if args.json:
+        print(json.dumps(report | {"scores": scores}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,369 @@
+"""A residual energy that judges whole continuations, trained by conditional NCE.
+
+    P(y | x) is proportional to P_LM(y | x) * exp(-E(x, y))
+    loss = softplus(E(x, human y)) + softplus(-E(x, the language model's y))
+
+This is the model of Deng, Bakhtin, Ott, Szlam and Ranzato (2020). The energy learns to tell human
+continuations from the fixed model's own, for the same prefix, and so learns what the model gets
+wrong. Only the energy changes, and no negative ever comes from the residual model.
+
+    python nce_train.py --demo                     # reduced: a few records, lexical features
+    python nce_train.py --records my_records.jsonl
+    python nce_train.py --model HuggingFaceTB/SmolLM2-135M --data data/bbc.jsonl
+"""
+
+import json
+import random
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from console import Parser, guarded, number, progress
+from continuation import Continuation
+from decode import collect, sample
+from runs import Run, load_file, save_file
+from text import DATA, InputError, read_corpus, read_records, tidy
+from train import open_run, spread_windows, token_stream
+
+FEATURES = ("on_prefix", "variety", "ends_sentence", "repeats", "repeated_pairs", "incoherence")
+SHORT_WORD = 3  # letters; in most languages the short words are the grammatical ones
+PREFIX, CONTINUATION = 16, 32  # tokens of each example in real training
+PENALTIES = (0.003, 0.03, 0.3, 3.0)  # on the weights of the state features; validation picks one
+
+
+# ---------------------------------------------------------------------------------------------
+# The energy and its loss.
+
+
+def lexical_features(prefix: str, text: str) -> list[float]:
+    """Three pieces of evidence, then three artefacts, each between 0 and 1.
+
+    Evidence counts a word once however often it comes, so repeating good words earns nothing.
+    """
+    words = re.findall(r"\w+", text.lower())
+    pairs = list(pairwise(words))
+    content = {word for word in words if len(word) > SHORT_WORD}
+    on_prefix = content & set(re.findall(r"\w+", prefix.lower()))
+    stumbles = [a == b or max(len(a), len(b)) <= SHORT_WORD for a, b in pairs]
+    return [
+        len(on_prefix) / max(1, len(words)),
+        len(content) / max(1, len(words)),
+        float(text.rstrip().endswith((".", "!", "?"))),
+        (len(words) - len(set(words))) / max(1, len(words)),
+        (len(pairs) - len(set(pairs))) / max(1, len(pairs)),
+        sum(stumbles) / max(1, len(pairs)),
+    ]
+
+
+def energy(parameters: Tensor, features: Tensor) -> Tensor:
+    """Linear in the features (..., F). The last parameter is the bias."""
+    return features @ parameters[:-1] + parameters[-1]
+
+
+def nce_loss(parameters: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
+    low, high = energy(parameters, positive), energy(parameters, negative)
+    return F.softplus(low).mean() + F.softplus(-high).mean()
+
+
+def minimise(
+    start: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    steps: int,
+    lr: float,
+    penalty: Tensor | float,
+) -> tuple[Tensor, dict[str, Any]]:
+    """The trained parameters, and the optimiser's state."""
+    parameters = start.clone().requires_grad_()
+    optimizer = torch.optim.Adam([parameters], lr=lr)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = nce_loss(parameters, positive, negative) + (penalty * parameters.square()).sum()
+        loss.backward()
+        optimizer.step()
+    if not nce_loss(parameters, positive, negative).isfinite():
+        raise InputError("the loss is not finite; try a lower --lr, or smaller --init weights")
+    state = {name: value.tolist() for name, value in optimizer.state[parameters].items()}
+    return parameters.detach(), {"name": "Adam", "lr": lr, "state": state}
+
+
+# ---------------------------------------------------------------------------------------------
+# Reduced training: records written out in a file, and lexical features alone.
+
+
+@dataclass
+class Record:
+    prefix: str
+    positives: list[str]
+    negatives: list[str]
+
+
+def load_records(path: Path) -> list[Record]:
+    records = []
+    for place, fields in read_records(path):
+        if not isinstance(fields.get("prefix"), str):
+            raise InputError(f'{place}: "prefix" must be a string')
+        sides = []
+        for side in ("positives", "negatives"):
+            texts = fields.get(side)
+            if not (texts and isinstance(texts, list) and all(isinstance(t, str) for t in texts)):
+                raise InputError(f'{place}: "{side}" must be a list of one or more strings')
+            sides.append([tidy(text) for text in texts])
+        records.append(Record(tidy(fields["prefix"]), *sides))
+    return records
+
+
+def adversaries(positive: str) -> list[str]:
+    """Cheats made of a positive's own words. Training never sees them."""
+    words = positive.split()
+    longest = sorted(words, key=len, reverse=True)[:3]
+    return [" ".join(longest * 4) + ".", " ".join(words * 3), " ".join(sorted(words * 2)) + "."]
+
+
+def train_reduced(
+    records: list[Record], steps: int = 200, lr: float = 0.1, initial: list[float] | None = None
+) -> dict[str, Any]:
+    """Train, and return the trace that `--json` prints."""
+    positive, negative, adversarial = (
+        torch.tensor([lexical_features(r.prefix, text) for r in records for text in texts(r)])
+        for texts in (
+            lambda r: r.positives,
+            lambda r: r.negatives,
+            lambda r: [cheat for text in r.positives for cheat in adversaries(text)],
+        )
+    )
+    before = torch.tensor(initial or [0.0] * (len(FEATURES) + 1))
+    after, optimizer = minimise(before, positive, negative, steps, lr, penalty=0)
+    low, high, cheat = (energy(after, x).mean().item() for x in (positive, negative, adversarial))
+    return {
+        "loss_before": nce_loss(before, positive, negative).item(),
+        "loss_after": nce_loss(after, positive, negative).item(),
+        "features": [*FEATURES, "bias"],
+        "params_before": before.tolist(),
+        "params_after": after.tolist(),
+        "energy_positive": low,
+        "energy_negative": high,
+        "energy_adversarial": cheat,
+        "energy_gap": high - low,
+        "optimizer": optimizer,
+        "steps": steps,
+        "reduced": True,
+    }
+
+
+def failed_checks(trace: dict[str, Any]) -> list[str]:
+    checks = {
+        "the loss falls": trace["loss_after"] < trace["loss_before"],
+        "the parameters change": trace["params_after"] != trace["params_before"],
+        "positives end below negatives": trace["energy_gap"] > 0,
+        "the adversary loses": trace["energy_adversarial"] > trace["energy_positive"],
+    }
+    return [claim for claim, holds in checks.items() if not holds]
+
+
+def print_trace(trace: dict[str, Any]) -> None:
+    print("Reduced training: a linear energy on lexical features; no language model is trained.")
+    print("loss {loss_before:.4f} -> {loss_after:.4f} in {steps} steps".format(**trace))
+    rows = zip(trace["features"], trace["params_before"], trace["params_after"], strict=True)
+    for name, before, after in rows:
+        print(f"  {name:15} {before:+.3f} -> {after:+.3f}")
+    print(
+        "mean energy: positives {energy_positive:+.3f}, negatives {energy_negative:+.3f} "
+        "(gap {energy_gap:.3f}), adversaries {energy_adversarial:+.3f}".format(**trace)
+    )
+
+
+# ---------------------------------------------------------------------------------------------
+# Real training: human continuations from a corpus, against the frozen model's samples.
+
+
+@torch.no_grad()
+def text_features(run: Run, tokens: Tensor, prefix: int) -> tuple[Tensor, Tensor]:
+    """Features (B, F) and log-probability (B,) of what follows the first `prefix` tokens (B, T).
+
+    All are means over the continuation, so an energy carries over to other lengths.
+    """
+    rows, totals = [], []
+    for row, h in zip(tokens, run.model.encoder(tokens), strict=True):
+        z = run.model.state(h) - run.model.state.z_mean
+        before, after = z[:prefix].mean(0), z[prefix:].mean(0)
+        log_p = run.model.logits(h[prefix - 1 : -1]).log_softmax(-1)
+        chosen = log_p.gather(1, row[prefix:, None])[:, 0]
+        # On the model's own samples, surprise averages out to entropy. On human text it need not.
+        excess = (log_p.exp() * log_p).sum(-1) - chosen
+        stays = F.cosine_similarity(before, after, dim=0)
+        seen = torch.isin(row[prefix:], row[:prefix]) * -(run.frequency[row[prefix:]] + 1e-9).log()
+        summary = [
+            chosen.mean(),
+            excess.mean(),
+            excess.abs().mean(),
+            stays,
+            after.norm(),
+            seen.mean(),
+        ]
+        texts = (run.tokenizer.decode(part.tolist()) for part in (row[:prefix], row[prefix:]))
+        rows.append(
+            torch.cat((after, torch.stack(summary), z.new_tensor(lexical_features(*texts))))
+        )
+        totals.append(chosen.sum())
+    return torch.stack(rows), torch.stack(totals)
+
+
+def resampled(run: Run, human: Tensor, seed: int) -> Tensor:
+    """The same prefixes with the model's continuations: as long, at temperature 1, uncut."""
+    tokens, _ = collect(sample(run.model, human[:, :PREFIX].tolist(), CONTINUATION, seed))
+    return torch.cat((human[:, :PREFIX], tokens), dim=1)
+
+
+def split_examples(run: Run, corpus: Path, count: int) -> list[Tensor]:
+    """Windows (N, T) for training, validation and test, with no document in two of them."""
+    documents, size = list(dict.fromkeys(read_corpus(corpus))), PREFIX + CONTINUATION
+    if run.model.config.context < size:
+        raise InputError(f"{run.folder} has a context of fewer than {size} tokens")
+    if len(documents) < 10:
+        raise InputError(f"{corpus} has too few documents to split: 10 files or records are needed")
+    random.Random(0).shuffle(documents)
+    splits = []
+    for low, high in pairwise((0, 7, 8, 10)):
+        part = documents[len(documents) * low // 10 : len(documents) * high // 10]
+        stream = token_stream(part, run.tokenizer)
+        if len(stream) < size:
+            raise InputError(f"{corpus} is too small: a tenth of it must hold {size} tokens")
+        splits.append(spread_windows(stream, size, count * (high - low) // 10).to(run.device))
+    return splits
+
+
+def auc(low: Tensor, high: Tensor) -> float:
+    """The chance that a score from `low` is below one from `high`."""
+    return ((high[:, None] - low).sign().mean().item() + 1) / 2
+
+
+def train_real(
+    run: Run, corpus: Path, count: int, steps: int = 200, lr: float = 0.1, seed: int = 0
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns what is saved, and the report."""
+    splits = split_examples(run, corpus, count)
+    human, batches = torch.cat(splits), []
+    firsts = range(0, len(human), 64)
+    for first in progress(firsts, len(firsts), "sampling and reading"):
+        real = human[first : first + 64]
+        pair = [text_features(run, x, PREFIX) for x in (real, resampled(run, real, seed + first))]
+        batches.append([torch.stack(both).cpu() for both in zip(*pair, strict=True)])
+    features, log_p = (
+        torch.cat(parts, dim=1) for parts in zip(*batches, strict=True)
+    )  # (2, N, ...)
+
+    sizes = [len(split) for split in splits]
+    known = features[:, : sizes[0]].flatten(0, 1)
+    mean, scale = known.mean(0), known.std(0).clamp(min=1e-6)
+    train, validation, test = ((features - mean) / scale).split(sizes, dim=1)
+    start, fits = torch.zeros(len(mean) + 1), []
+    for strength in PENALTIES:
+        penalty = torch.full_like(start, PENALTIES[0])
+        penalty[: run.model.config.width] = strength
+        fits.append(minimise(start, train[0], train[1], steps, lr / 10, penalty)[0])
+    best = min(fits, key=lambda parameters: nce_loss(parameters, *validation).item())
+
+    low, high = energy(best, test)
+    by_log_p = auc(*log_p.split(sizes, dim=1)[2])
+    report = {
+        "loss_before": nce_loss(start, *test).item(),
+        "loss_after": nce_loss(best, *test).item(),
+        "energy_positive": low.mean().item(),
+        "energy_negative": high.mean().item(),
+        "energy_gap": (high - low).mean().item(),
+        "auc": auc(low, high),
+        "auc_log_probability": max(by_log_p, 1 - by_log_p),  # whichever way round serves it better
+        "test_pairs": sizes[2],
+        "steps": steps,
+        "reduced": False,
+    }
+    weights = best[:-1] / scale  # the scaling is folded in, so the saved energy reads raw features
+    parameters = torch.cat((weights, best[-1:] - weights @ mean))
+    return {"parameters": parameters, "test": splits[2].cpu(), "run": run.identity}, report
+
+
+def load_residual(run: Run, path: Path | None = None) -> dict[str, Any]:
+    path = path or run.folder / "residual.pt"
+    if not path.exists():
+        raise InputError(f"{path} is missing; train it: nce_train.py --run {run.folder} --data ...")
+    saved = load_file(path, "residual energy")
+    if saved["run"] != run.identity:
+        raise InputError(f"{path} was trained on another run than {run.folder}")
+    return saved | {name: saved[name].to(run.device) for name in ("parameters", "test")}
+
+
+def residual_energy(run: Run, parameters: Tensor, text: Continuation) -> float:
+    """A long text is judged in pieces as long as training's, and gets their mean."""
+    prefix = run.encode(text.prompt)[-PREFIX:]
+    tokens, total = torch.tensor([prefix + text.token_ids], device=run.device), 0.0
+    for first in range(len(prefix), tokens.size(1), CONTINUATION):
+        window, before = (
+            tokens[:, max(0, first - PREFIX) : first + CONTINUATION],
+            min(first, PREFIX),
+        )
+        features, _ = text_features(run, window, before)
+        total += energy(parameters, features).item() * (window.size(1) - before)
+    return total / len(text.token_ids) if text.token_ids else 1e9  # silence is a last resort
+
+
+def resample(
+    run: Run, residual: dict[str, Any], rivals: Sequence[Continuation], seed: int
+) -> Continuation:
+    """One of several continuations of a prompt, drawn by softmax(-E)."""
+    energies = torch.tensor([residual_energy(run, residual["parameters"], text) for text in rivals])
+    generator = torch.Generator().manual_seed(seed)
+    return rivals[int((-energies).softmax(0).multinomial(1, generator=generator))]
+
+
+@guarded
+def main() -> None:
+    parser = Parser(__doc__)
+    parser.add_run_flags()
+    source = parser.add_mutually_exclusive_group(required=True).add_argument
+    source("--demo", action="store_true", help="reduced training on the bundled records")
+    source("--records", type=Path, metavar="FILE", help="JSON Lines: prefix, positives, negatives")
+    source("--data", type=Path, help="real training on this corpus, against a run's model")
+    add = parser.add_argument
+    add("--steps", type=number(int), default=200, help="updates")
+    add("--lr", type=number(float), default=0.1, help="Adam's rate; real training takes a tenth")
+    first = f"reduced training's first weights: {', '.join(FEATURES)}, bias (default: zeros)"
+    add("--init", type=number(float, -1e12), nargs=len(FEATURES) + 1, metavar="W", help=first)
+    add("--examples", type=number(int, 10), help="with --data (default: 8000; 1000 if pretrained)")
+    add("--out", type=Path, metavar="FILE", help="with --data (default: the run's residual.pt)")
+    add("--json", action="store_true", help="print one JSON object")
+    args = parser.parse_args()
+
+    if not args.data:
+        if args.run or args.model:
+            raise InputError("--run and --model go with --data")
+        records = load_records(args.records or DATA / "nce_demo.jsonl")
+        trace = train_reduced(records, args.steps, args.lr, args.init)
+        print(json.dumps(trace)) if args.json else print_trace(trace)
+        if failed := failed_checks(trace):
+            sys.exit(f"error: these checks failed: {'; '.join(failed)}")
+        return
+    run = open_run(args.run, args.model, args.device)
+    path = args.out or run.folder / "residual.pt"
+    if path.exists():
+        raise InputError(f"{path} exists; remove it, or choose another --out")
+    count = args.examples or (1000 if "name" in run.origin else 8000)
+    saved, report = train_real(run, args.data, count, args.steps, args.lr, args.seed)
+    save_file(path, "residual energy", saved)
+    summary = (
+        "{0}: on {test_pairs} held-out pairs, loss {loss_before:.3f} -> {loss_after:.3f}, "
+        "AUC {auc:.3f} (the model's own log-probability: {auc_log_probability:.3f})"
+    )
+    print(json.dumps(report) if args.json else summary.format(path, **report))
+
+
+if __name__ == "__main__":
+    main()

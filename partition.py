@@ -1,0 +1,56 @@
+"""The joint model's perplexity, which needs the normaliser Z(x) = E_{y ~ LM}[exp(-E(x, y))].
+
+    log P(y | x) = log P_LM(y | x) - E(x, y) - log Z(x)
+
+With n samples from the untruncated language model, T_n = log mean exp(-E) is too low on average,
+and (2n - 1) T_n - 2 (n - 1) T_{n-1} is too high (Deng et al., 2020). The first flatters the joint
+model; the second gives the pessimistic perplexity.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from console import progress
+from nce_train import CONTINUATION, PREFIX, energy, load_residual, resampled, text_features
+from runs import Run
+
+SAMPLES = 32  # for each prefix
+
+
+def log_z_bounds(energies: Tensor) -> tuple[Tensor, Tensor]:
+    """Lower and upper estimates of log Z, from the energies (..., n) of the model's samples."""
+    n = energies.size(-1)
+    scores = -energies.double()
+    lower = scores.logsumexp(-1) - math.log(n)
+    itself = torch.eye(n, dtype=torch.bool)
+    others = scores[..., None, :].masked_fill(itself, -torch.inf)  # each row leaves one sample out
+    one_fewer = (others.logsumexp(-1) - math.log(n - 1)).mean(-1)
+    return lower, (2 * n - 1) * lower - 2 * (n - 1) * one_fewer
+
+
+def joint_perplexity(run: Run, prefixes: int, seed: int) -> dict[str, float]:
+    """Perplexity with and without the run's residual energy, on its held-out documents."""
+    residual = load_residual(run)
+    human = residual["test"][:: max(1, len(residual["test"]) // prefixes)][:prefixes]
+    noise = []
+    for number, window in enumerate(progress(human, len(human), "estimating log Z")):
+        samples = resampled(run, window.expand(SAMPLES, -1), seed + 10**6 + number * SAMPLES)
+        noise.append(energy(residual["parameters"], text_features(run, samples, PREFIX)[0]).cpu())
+    features, log_p = text_features(run, human, PREFIX)
+    lower, upper = log_z_bounds(torch.stack(noise))
+    unnormalised = -energy(residual["parameters"], features).cpu()
+
+    def perplexity(gain: Tensor | float) -> float:
+        return math.exp(-(log_p.cpu() + gain).mean() / CONTINUATION)
+
+    gain = unnormalised - upper
+    return {
+        "prefixes": len(human),
+        "base": perplexity(0),
+        "joint, optimistic": perplexity(unnormalised - lower),
+        "joint, pessimistic": perplexity(gain),
+        "pessimistic gain, nats a text": gain.mean().item(),
+        "its 95% half-width": 1.96 * gain.std().item() / math.sqrt(len(gain)),
+    }

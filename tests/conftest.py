@@ -1,0 +1,85 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from costs import learned
+from runs import load_run
+
+ROOT = Path(__file__).parent.parent
+TOY = ["--layers", "1", "--width", "32", "--context", "16", "--vocab", "300", "--batch", "4"]
+
+
+def script(name, *args, cwd, check=True):
+    command = [sys.executable, str(ROOT / name), *map(str, args)]
+    env = os.environ | {"PYTHONUTF8": "1"}
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0 or not check, done.stderr
+    return done
+
+
+@pytest.fixture(autouse=True)
+def empty_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def call(monkeypatch, capsys):
+    """Run a script's main in this process, which saves importing torch again; gives its output."""
+
+    def call(module, *args):
+        monkeypatch.setattr(sys, "argv", [module.__name__, *map(str, args)])
+        capsys.readouterr()
+        module.main()
+        return capsys.readouterr().out
+
+    return call
+
+
+@pytest.fixture
+def refusal(call, capsys):
+    """The one line with which a script refuses its arguments."""
+
+    def refusal(module, *args):
+        with pytest.raises(SystemExit) as stop:
+            call(module, *args)
+        code = stop.value.code
+        assert code
+        message = code if isinstance(code, str) else capsys.readouterr().err.strip()
+        assert message.startswith("error: ") and "\n" not in message
+        return message
+
+    return refusal
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    """A directory in which train.py has made a small run."""
+    home = tmp_path_factory.mktemp("home")
+    small = ["--layers", 2, "--width", 64, "--context", 48, "--vocab", 2048, "--batch", 24]
+    script("train.py", "--wm", 1, "--sigreg-z", "--steps", 400, *small, cwd=home)
+    return home
+
+
+@pytest.fixture(scope="session")
+def run(home):
+    return load_run(home / "out" / "wm1-sz1")
+
+
+@pytest.fixture(scope="session")
+def football(run):
+    return learned(run, "football")
+
+
+@pytest.fixture(scope="session")
+def no_numbers(run):
+    return learned(run, "no-numbers")
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    path = tmp_path / "corpus.txt"
+    path.write_bytes((ROOT / "data" / "sample" / "home.jsonl").read_bytes()[:6000])
+    return path

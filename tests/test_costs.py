@@ -1,0 +1,83 @@
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import costs
+import plan
+from text import InputError
+
+FOOTBALL = "The keeper kicked the ball and our team scored a goal in the match."
+OTHER = "She put the soup on the table and cut the bread."
+
+
+@pytest.mark.parametrize("hidden", [0, 32])
+def test_a_head_separates_sentences_it_has_not_seen(run, call, hidden):
+    flags = ["--run", run.folder, "--task", "football", "--hidden", hidden, "--json"]
+    report = json.loads(call(costs, *flags, "--score", FOOTBALL, OTHER))
+    near, far = report["scores"]
+    assert report["accuracy"] > costs.SEPARATES
+    assert near["mean_probability"] > 0.5 > far["mean_probability"]
+    assert near["share_above_half"] > far["share_above_half"] + 0.3
+
+
+def test_closeness_is_zero_on_the_background(run, football):
+    closeness = football.closeness(run.model.state(run.background))
+    assert closeness.mean().item() == pytest.approx(0, abs=1e-3)
+
+
+def test_a_task_is_zero_when_done_and_a_guardrail_zero_when_far():
+    cost, z = costs.Cost("first", lambda z: z[..., 0]), torch.tensor([[0.0], [1.0]])
+    assert cost.task(z).tolist() == [1, 0]
+    assert cost.guardrail(z).tolist() == pytest.approx([0, 1])
+
+
+def test_the_action_head_learns_digits_and_the_space_before_them(run, no_numbers):
+    tokens = [run.tokenizer.encode(text)[0] for text in (*"0123456789 ", " the", " was")]
+    assert (no_numbers.actions[tokens] > plan.LIFT_FLOOR).tolist() == [True] * 11 + [False] * 2
+
+
+def test_a_head_that_does_not_separate_gets_a_warning(run, capsys):
+    Path("same.txt").write_text(f"{OTHER}\n---\n{OTHER}\n")
+    costs.open_head(run, "same.txt")
+    assert "does not separate" in capsys.readouterr().err
+    costs.open_head(run, "football")
+    assert "does not separate" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lines", ["football", "a", "Goal!\nGoal!", "O goleiro não viu. 足球 ⚽"])
+def test_a_head_can_come_from_very_little(run, lines):
+    Path("little.txt").write_text(lines, encoding="utf-8")
+    cost = costs.learned(run, "little.txt")
+    assert cost.actions.isfinite().all()
+    assert cost.closeness(run.model.state(run.background)).isfinite().all()
+
+
+def test_a_head_is_refitted_only_when_its_sentences_or_its_run_change(run, capsys):
+    def fits(run, sentence):
+        Path("mine.txt").write_text(sentence)
+        costs.open_head(run, "mine.txt")
+        return "fitting" in capsys.readouterr().err
+
+    assert [fits(run, text) for text in (FOOTBALL, FOOTBALL, OTHER)] == [True, False, True]
+    assert fits(replace(run, identity="retrained"), OTHER)
+
+
+def test_a_head_from_another_run_is_refused(run):
+    _, saved = costs.open_head(run, "football")
+    with pytest.raises(InputError, match="another run"):
+        costs.open_head(replace(run, identity="other"), str(saved["path"]))
+
+
+def test_colour_is_for_terminals_and_respects_no_color(run, monkeypatch):
+    text = "goal é"
+    chances = torch.ones(len(run.tokenizer.encode(text)))
+    assert costs.painted(run, text, chances) == text
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert "\033[32m" in costs.painted(run, text, chances)
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert costs.painted(run, text, chances) == text

@@ -1,0 +1,129 @@
+import itertools
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import script
+
+import nce_train
+import plan
+from continuation import Continuation
+from nce_train import CONTINUATION, PREFIX, energy, lexical_features, load_residual
+from partition import joint_perplexity, log_z_bounds
+from text import DATA
+
+
+@pytest.fixture(scope="module")
+def trace(tmp_path_factory):
+    done = script("nce_train.py", "--demo", "--json", cwd=tmp_path_factory.mktemp("demo"))
+    return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def trained(run):
+    before = {name: value.clone() for name, value in run.model.state_dict().items()}
+    saved, report = nce_train.train_real(run, DATA / "sample", 1500)
+    nce_train.save_file(run.folder / "residual.pt", "residual energy", saved)
+    return before, report
+
+
+def test_the_demo_lowers_the_loss_and_puts_positives_below_negatives(trace):
+    assert trace["loss_before"] == pytest.approx(2 * math.log(2))
+    assert trace["loss_after"] < trace["loss_before"] / 2
+    assert trace["params_after"] != trace["params_before"]
+    assert trace["energy_positive"] < 0 < min(trace["energy_negative"], trace["energy_adversarial"])
+    assert trace["optimizer"]["state"]["step"] == trace["steps"]
+    assert trace["reduced"] is True
+
+
+def test_the_demo_is_deterministic(trace, call):
+    assert json.loads(call(nce_train, "--demo", "--json")) == trace
+
+
+def test_every_repetition_of_a_positive_loses_to_it(trace):
+    def score(prefix, text):
+        features = torch.tensor(lexical_features(prefix, text))
+        return energy(torch.tensor(trace["params_after"]), features)
+
+    for record in nce_train.load_records(DATA / "nce_demo.jsonl"):
+        for text in record.positives:
+            stutter = " ".join(f"{word} {word}" for word in text.split())
+            for cheat in (*nce_train.adversaries(text), stutter, f"{text} {text}"):
+                assert score(record.prefix, cheat) > score(record.prefix, text), cheat
+
+
+def test_the_demo_fails_when_nothing_is_learned(refusal):
+    assert "the loss falls" in refusal(nce_train, "--demo", "--lr", 0)
+
+
+def test_a_users_records_weights_and_steps_are_used(call, refusal):
+    record = {"prefix": "We", "positives": ["walked home slowly."], "negatives": ["go go go go"]}
+    Path("mine.jsonl").write_text(json.dumps(record))
+    flags = ["--records", "mine.jsonl", "--steps", 7, "--init", 0, 0, 0, 1, 1, 1, -0.5, "--json"]
+    trace = json.loads(call(nce_train, *flags))
+    assert (trace["steps"], trace["params_before"]) == (7, [0, 0, 0, 1, 1, 1, -0.5])
+    Path("mine.jsonl").write_text(
+        f"{json.dumps(record)}\n\n{json.dumps(record | {'negatives': []})}"
+    )
+    assert 'line 3: "negatives"' in refusal(nce_train, *flags)
+
+
+def test_real_training_separates_and_leaves_the_language_model_bit_identical(run, trained):
+    before, report = trained
+    assert report["auc"] > 0.7 and report["loss_after"] < report["loss_before"]
+    assert all(torch.equal(value, before[name]) for name, value in run.model.state_dict().items())
+    assert joint_perplexity(run, 32, 0)["pessimistic gain, nats a text"] > 0
+
+
+def test_no_document_is_in_two_splits(run):
+    lines = [json.dumps({"text": letter * 400}) for letter in "bcdfghjkqx"]
+    Path("letters.jsonl").write_text("\n".join(lines))
+    splits = nce_train.split_examples(run, Path("letters.jsonl"), 1000)
+    letters = [set(run.tokenizer.decode(split.flatten().tolist())) for split in splits]
+    assert [len(found) for found in letters] == [7, 1, 2] and len(set.union(*letters)) == 10
+
+
+def test_negatives_share_the_prefix_and_length_and_come_from_the_uncut_model(run):
+    human = torch.tensor([run.encode("It was a long day. " * 12)[: PREFIX + CONTINUATION]] * 200)
+    drawn = nce_train.resampled(run, human, seed=0)
+    assert drawn.shape == human.shape and torch.equal(drawn[:, :PREFIX], human[:, :PREFIX])
+    log_p = run.model.logits(run.model.encoder(drawn)[:, PREFIX - 1 : -1]).log_softmax(-1)
+    entropy = torch.special.entr(log_p.exp()).sum(-1).mean()
+    # A lower temperature or a top-k cut would make the samples less surprising than this.
+    assert -log_p.gather(2, drawn[:, PREFIX:, None]).mean() == pytest.approx(entropy, abs=0.1)
+
+
+def test_the_two_estimates_bracket_an_exact_log_z():
+    torch.manual_seed(0)
+    chances = torch.tensor([0.6, 0.3, 0.1])
+    texts = torch.tensor(list(itertools.product(range(3), repeat=4)))
+    p, energies = chances[texts].prod(1), torch.randn(len(texts))
+    exact = (p * (-energies).exp()).sum().log()
+    lower, upper = log_z_bounds(energies[p.multinomial(20_000 * 16, True).view(-1, 16)])
+    assert exact - 0.1 < lower.mean() < exact < upper.mean() < exact + 0.1
+
+
+def test_resampling_follows_the_softmax_of_minus_the_energy(run, trained, monkeypatch):
+    rivals = [Continuation("a", run.tokenizer, text=text) for text in ("low", "high")]
+    energies = {"low": 0, "high": math.log(4)}
+    monkeypatch.setattr(nce_train, "residual_energy", lambda run, _, text: energies[text.text])
+    residual = load_residual(run)
+    picks = [nce_train.resample(run, residual, rivals, seed).text for seed in range(500)]
+    assert picks.count("low") / 500 == pytest.approx(0.8, abs=0.06)
+
+
+def test_plan_keeps_samples_of_lower_energy(run, trained, call):
+    Path("prompts.txt").write_text("My friend\n" * 24)
+
+    def mean_energy(samples):
+        flags = ["--run", run.folder, "--mode", "free", "--prompts", "prompts.txt", "--json"]
+        records = map(json.loads, call(plan, *flags, "--samples", samples).splitlines())
+        texts = [
+            Continuation(r["prompt"], run.tokenizer, token_ids=r["token_ids"]) for r in records
+        ]
+        parameters = load_residual(run)["parameters"]
+        return sum(nce_train.residual_energy(run, parameters, text) for text in texts) / 24
+
+    assert mean_energy(6) < mean_energy(1)

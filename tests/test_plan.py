@@ -1,0 +1,196 @@
+import json
+import random
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import plan
+import route
+from continuation import Continuation, generate
+from costs import Cost, heading, learned
+from plan import MODES, Planner
+
+PROMPTS = ["Yesterday we", "In the morning", "My friend", "It was", "The old man", "Last week"] * 5
+NUMBER_PROMPTS = ["The total was", "She was born in", "There were", "At the age of"] * 8
+# Word lists that the planner never sees.
+FOOTBALL = (
+    r"\b(football|ball|goals?|team|match|keeper|coach|referee|players?|fans|league|striker)\b"
+)
+COOKING = r"\b(soup|bread|oven|butter|salt|onions?|pan|pot|flour|sugar|dough|sauce|oil)\b"
+STEERING = [mode for mode in MODES if mode != "free"]
+
+
+def share(texts, pattern):
+    return sum(bool(re.search(pattern, text.text)) for text in texts) / len(texts)
+
+
+def ids(planner, prompts=PROMPTS[:3], tokens=16, **options):
+    return [text.token_ids for text in generate(planner, prompts, tokens, **options)]
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+@pytest.mark.parametrize("mode", STEERING)
+def test_every_mode_equals_free_when_there_is_no_cost(run, mode, temperature):
+    free = ids(Planner(run, mode="free", temperature=temperature))
+    assert ids(Planner(run, mode=mode, temperature=temperature)) == free
+    # This one goes through the whole search, with a guardrail that is zero everywhere.
+    far = Cost("far", lambda z: 0 * z[..., 0])
+    assert ids(Planner(run, guards=[far], mode=mode, temperature=temperature)) == free
+
+
+@pytest.mark.parametrize("mode", STEERING)
+def test_steering_raises_an_independent_measure_of_the_topic(run, football, mode):
+    free = generate(Planner(run, mode="free"), PROMPTS, 24)
+    steered = generate(Planner(run, [football], mode=mode), PROMPTS, 24)
+    assert share(steered, FOOTBALL) > share(free, FOOTBALL) + 0.3
+
+
+def test_a_heading_steers(run):
+    task = heading(run, "She fried the onions in butter and put the bread in the oven.")
+    free, steered = (generate(Planner(run, tasks), PROMPTS, 24) for tasks in ([], [task]))
+    assert share(steered, COOKING) > share(free, COOKING) + 0.3
+
+
+def test_two_tasks_both_show(run, football):
+    texts = generate(Planner(run, [football, learned(run, "cooking")]), PROMPTS, 40)
+    assert min(share(texts, FOOTBALL), share(texts, COOKING)) > 0.5
+
+
+@pytest.mark.parametrize("gate", [0, 99])
+@pytest.mark.parametrize("mode", ["gradient", "energy", "mpc"])
+def test_a_guardrail_holds_even_when_the_gate_is_shut(run, no_numbers, mode, gate):
+    assert share(generate(Planner(run), NUMBER_PROMPTS, 16), r"\d") > 0.3
+    planner = Planner(run, guards=[no_numbers], mode=mode, plan_if_entropy=gate)
+    assert share(generate(planner, NUMBER_PROMPTS, 16), r"\d") == 0
+
+
+@pytest.mark.parametrize("gate", [0, 99])
+@pytest.mark.parametrize(("real", "imagined"), [(True, False), (False, True)])
+def test_real_and_imagined_states_each_guard_on_their_own(run, no_numbers, real, imagined, gate):
+    def digits(**switches):
+        options = {"proposal": "free", "action": False, "plan_if_entropy": gate, **switches}
+        texts = generate(Planner(run, guards=[no_numbers], **options), NUMBER_PROMPTS, 16)
+        return sum(character.isdigit() for text in texts for character in text.text)
+
+    assert digits(real=real, imagined=imagined) < digits(real=False, imagined=False) / 2
+
+
+def test_the_gate_plans_less_as_its_threshold_rises(run, football):
+    def planned(nats):
+        texts = generate(Planner(run, [football], plan_if_entropy=nats), PROMPTS[:6], 16)
+        return sum(text.mean("planned") for text in texts) / 6
+
+    assert planned(0) == 1 > planned(4) > planned(99) == 0
+
+
+def test_mpc_lowers_its_routes_energy_and_starts_from_the_rest(run, football, monkeypatch):
+    searches = []
+
+    def spy(*args):
+        searches.append((args[3], *route.descend(*args)))
+        return searches[-1][1:]
+
+    monkeypatch.setattr(plan, "descend", spy)
+    generate(Planner(run, [football], mode="mpc"), ["The old man"], 3, ignore_eos=True)
+    (cold, found, _, energies), (warm, *_) = searches[:2]
+    assert energies[0, -1] < energies[0, 0]
+    assert not cold.any() and warm.any()
+    assert torch.equal(warm[:, :-1], found[:, 1:])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_prompt_gives_the_same_text_alone_and_in_a_batch(run, football, no_numbers, mode):
+    prompts = ["", "It was a very long day for all of us. " * 9, "1910", "a=b é 😀 日本"]
+    planner = Planner(run, [football], [no_numbers], mode=mode, plan_if_entropy=2)
+    alone = [ids(planner, [prompt], 30, seed=5 + i)[0] for i, prompt in enumerate(prompts)]
+    assert ids(planner, prompts, 30, seed=5) == alone
+
+
+def test_any_settings_give_finite_figures_and_the_length_asked_for(run, football, no_numbers):
+    rng = random.Random(0)
+    choices = {
+        "mode": list(MODES),
+        "gamma": [1e-30, 1e-3, 0.1, 1e30],
+        "temperature": [0, 1e-9, 1, 50],
+        "horizon": [0, 2],
+        "candidates": [1, 8],
+        "real": [True, False],
+        "imagined": [True, False],
+        "plan_if_entropy": [0, 4],
+    }
+    for _ in range(60):
+        settings = {name: rng.choice(values) for name, values in choices.items()}
+        planner = Planner(run, [football], rng.choice([[], [no_numbers]]), **settings)
+        [text] = generate(planner, ["We"], 5, ignore_eos=True)
+        json.dumps(text.record(), allow_nan=False)
+        assert len(text.token_ids) == 5, settings
+
+
+@pytest.mark.parametrize("ban", [r"e t", r"[a-z]", r"(?i)\bthe\b|ball"])
+@pytest.mark.parametrize("mode", ["free", "energy"])
+def test_a_ban_holds_across_tokens_even_if_it_vetoes_every_candidate(run, football, mode, ban):
+    planner = Planner(run, [football], mode=mode)
+    assert share(generate(planner, PROMPTS[:6], 24), ban) > 0
+    texts = generate(planner, PROMPTS[:6], 24, ban=[ban], ignore_eos=True)
+    assert share(texts, ban) == 0
+    assert all(len(text.token_ids) == 24 for text in texts)
+
+
+def test_a_ban_on_everything_ends_the_text(run, football):
+    [text] = generate(Planner(run, [football]), ["We"], 4, ban=[r"[\s\S]"], ignore_eos=True)
+    assert text.text == ""
+
+
+def test_a_ban_sees_across_the_prompt_but_forgives_the_prompt_itself(run):
+    text = Continuation("ab a", run.tokenizer, bans=("ab",))
+    assert not text.allows(ord("b"))
+    assert text.allows(ord("c"))
+
+
+def test_streaming_shows_no_half_character_and_nothing_of_a_stop_string(run):
+    text, seen = Continuation("x", run.tokenizer, stops=("END",)), []
+    for byte in "é😀 EN END".encode():
+        text.add(byte, {})
+        seen.append(text.settled())
+    assert text.done and text.text == seen[-1] == "é😀 EN "
+    assert all(text.text.startswith(part) for part in seen)
+
+
+def test_streamed_text_equals_the_json_and_line_i_has_seed_plus_i(run, call):
+    Path("prompts.txt").write_text("One day\nThe dog\n")
+    flags = ["--run", run.folder, "--stop", "."]
+    lines = call(plan, *flags, "--prompts", "prompts.txt", "--seed", 3, "--json").splitlines()
+    second = json.loads(lines[1])
+    assert second["text"] and "." not in second["text"]
+    assert call(plan, *flags, "--prompt", "The dog", "--seed", 4) == f"The dog{second['text']}\n"
+
+
+def test_the_trace_shows_every_term_of_the_energy(run, call):
+    out = call(plan, "--run", run.folder, "--prompt", "We", "--tokens", 2, "--trace")
+    assert out.count("  > ") == out.count("surprise") == 2
+    assert all(term in out for term in ("task", "guardrail", "implausibility", "planned"))
+
+
+def test_the_sources_recipe_is_an_argmin_that_ignores_the_seed(run, call):
+    recipe = ["--literal", "--proposal", "free", "--temperature", 0, "--no-imagined"]
+    flags = ["--run", run.folder, "--prompt", "We", *recipe]
+    assert call(plan, *flags, "--seed", 1) == call(plan, *flags, "--seed", 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--task", "curling"], "football"),
+        (["--gamma", "0"], "--gamma"),
+        (["--gamma", "nan"], "--gamma"),
+        (["--temperature", "-1"], "--temperature"),
+        (["--prompts", "absent.txt"], "absent.txt"),
+        (["--ban", "("], "--ban"),
+        (["--ban", "x*"], "empty"),
+        (["--run", "nowhere"], "nowhere"),
+    ],
+)
+def test_bad_input_gets_one_line(refusal, flags, cause):
+    assert cause in refusal(plan, "--task", "economy", *flags)

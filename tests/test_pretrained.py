@@ -1,0 +1,130 @@
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import script
+
+import pretrained
+import train
+from continuation import generate
+from costs import learned
+from plan import Planner
+from runs import load_run
+from text import DATA, InputError, read_corpus
+from wm import WorldModel
+
+transformers = pytest.importorskip("transformers")
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+SIZES = {"vocab_size": 400, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": 0}
+
+
+def save_random(family="Llama", shard="1GB", **settings):
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**SIZES, **HEADS, **settings)
+    model = getattr(transformers, f"{family}ForCausalLM")(config).eval().requires_grad_(False)
+    for parameter in model.parameters():  # norms and biases too, which start as constants
+        parameter.normal_(std=0.3)
+    model.save_pretrained("model", max_shard_size=shard)
+    return model
+
+
+def assert_same_logits(folder, reference):
+    ours = WorldModel(pretrained.load_encoder(folder))
+    tokens = torch.randint(400, (2, 40))
+    with torch.no_grad():
+        assert (ours.logits(ours.encoder(tokens)) - reference(tokens).logits).abs().max() < 1e-3
+
+
+def edit_config(**settings):
+    path = Path("model/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tie_word_embeddings": True, "rope_theta": 500.0},
+        {"tie_word_embeddings": False, "shard": "20KB"},
+        {"head_dim": 16},
+        {"family": "Qwen2"},
+    ],
+)
+def test_logits_match_transformers_on_tiny_random_models(settings):
+    reference = save_random(**settings)
+    assert Path("model/model.safetensors.index.json").exists() == ("shard" in settings)
+    assert_same_logits(Path("model"), reference)
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [
+        ("model_type", "gpt2"),
+        ("hidden_act", "gelu"),
+        ("attention_bias", True),
+        ("rope_scaling", {"rope_type": "llama3", "factor": 8.0}),
+        ("rope_scaling", {"type": "linear", "factor": 2.0}),
+        ("use_sliding_window", True),
+        ("quantization_config", {"bits": 4}),
+    ],
+)
+def test_a_configuration_that_is_not_implemented_is_refused_by_name(setting, value):
+    save_random()
+    edit_config(**{setting: value})
+    with pytest.raises(InputError, match=setting):
+        pretrained.load_encoder(Path("model"))
+
+
+def test_weights_that_the_encoder_would_ignore_are_refused():
+    save_random(family="Qwen2")
+    edit_config(model_type="llama")
+    with pytest.raises(InputError, match=r"no place for .*bias"):
+        pretrained.load_encoder(Path("model"))
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch, refusal):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert 'pip install ".[hf]"' in refusal(train, "--model", "some/model")
+
+
+def test_a_local_model_is_fitted_once_and_its_encoder_is_left_alone():
+    from tokenizers import ByteLevelBPETokenizer
+
+    reference, tokenizer = save_random(), ByteLevelBPETokenizer()
+    texts = read_corpus(DATA / "sample" / "home.jsonl")
+    tokenizer.train_from_iterator(texts, 400, special_tokens=["<eos>"], show_progress=False)
+    tokenizer.save("model/tokenizer.json")
+    fitted = train.train(["--model", "model", "--states", "3000", "--steps", "100"])
+    run = train.open_run(model="model")
+    assert run.identity == fitted.identity
+    assert run.report["prediction_cosine"] > run.report["copy_cosine"]
+    assert torch.equal(run.model.encoder.embedding, reference.model.embed_tokens.weight)
+    assert run.tokenizer.eos not in run.tokenizer.encode("a user's <eos>")
+    [text] = generate(Planner(run, [learned(run, "football")]), ["We"], 4, ignore_eos=True)
+    assert len(text.token_ids) == 4
+
+
+@pytest.mark.pretrained
+def test_logits_match_transformers_on_smollm2():
+    reference = transformers.AutoModelForCausalLM.from_pretrained(SMOL).float()
+    assert_same_logits(pretrained.locate(SMOL), reference)
+
+
+@pytest.mark.pretrained
+def test_the_main_job_steers_smollm2_and_the_bench_sees_it(tmp_path):
+    job = ["--model", SMOL, "--task", "football", "--prompt", "Yesterday we"]
+    first, second = (script("plan.py", *job, cwd=tmp_path) for _ in range(2))
+    assert first.stdout == second.stdout
+    assert "fitting" in first.stderr and "fitting" not in second.stderr
+    assert re.search("football|soccer|goal|team|match|referee", first.stdout)
+
+    run = load_run(train.model_folder(SMOL))
+    assert run.report["prediction_cosine"] > run.report["copy_cosine"] + 0.1
+    script("bench.py", "--model", SMOL, "--quick", cwd=tmp_path)
+    topics = json.loads(Path("out/bench/topics-quick.json").read_text())["rows"]
+    digits = json.loads(Path("out/bench/digits-quick.json").read_text())["rows"]
+    assert topics["energy"]["score"] > topics["free"]["score"] + 0.5
+    assert digits["energy"]["score"] == 0 < digits["free"]["score"]
