@@ -83,9 +83,12 @@ def gather_states(run: Run, sentences: list[str], dreams: int, seed: int) -> lis
     return [run.model.state(h) for h in texts]
 
 
-def fit_state_head(examples: Tensor, negatives: list[Tensor], hidden: int) -> Head:
+def fit_state_head(
+    examples: Tensor, negatives: list[Tensor], hidden: int, whitening: Tensor
+) -> Head:
     """`negatives`: the background's states, then the counter-examples'. Each weighs the same."""
     head = Head(examples.size(1), hidden).to(examples.device)
+    examples, negatives = examples @ whitening, [z @ whitening for z in negatives]
     if hidden:
         optimizer = torch.optim.AdamW(head.parameters(), lr=3e-3, weight_decay=1.0)
         for _ in range(150):
@@ -107,6 +110,7 @@ def fit_state_head(examples: Tensor, negatives: list[Tensor], hidden: int) -> He
     head.requires_grad_(False)
     head.low = torch.stack([head.logit(z).mean() for z in negatives]).max()
     head.high = head.logit(examples).mean().clamp(min=head.low + 1e-3)
+    head.net[0].get_parameter("weight").data @= whitening  # from now on it reads z itself
     return head
 
 
@@ -152,9 +156,9 @@ def fit(
         torch.manual_seed(seed)
         # A trial head is tested on whole texts that it has not seen; the real one learns from all.
         seen = [torch.cat([z for i, z in enumerate(group) if i % 3 != 2]) for group in groups]
-        trial = fit_state_head(seen[0], seen[1:], hidden)
+        trial = fit_state_head(seen[0], seen[1:], hidden, run.whitening)
         states = [torch.cat(group) for group in groups]
-        head = fit_state_head(states[0], states[1:], hidden)
+        head = fit_state_head(states[0], states[1:], hidden, run.whitening)
     unseen = [torch.cat(group[2::3] or group) for group in groups]
     fires = [(trial.logit(z) > 0).float().mean().item() for z in unseen]
     move = states[0].mean(0) - torch.stack([z.mean(0) for z in states[1:]]).mean(0)
@@ -213,7 +217,12 @@ def heading(run: Run, sentence: str) -> Cost:
         raise InputError("--heading is empty")
     centre = run.model.state.z_mean
     goal = run.model.state(run.read(tidy(sentence))).mean(0) - centre
-    return Cost(sentence, lambda z: F.cosine_similarity(z - centre, goal, dim=-1), target=1)
+    actions = fit_action_head(run, [tidy(sentence)], [], lift(run, goal))
+
+    def cosine(z: Tensor) -> Tensor:
+        return F.cosine_similarity((z - centre) @ run.whitening, goal @ run.whitening, dim=-1)
+
+    return Cost(sentence, cosine, actions, target=1)
 
 
 # ---------------------------------------------------------------------------------------------

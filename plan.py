@@ -146,8 +146,8 @@ class Planner:
         """The tokens (B, V) that gain when z, and the future imagined from it, move to a cost."""
         with torch.enable_grad():
             z = z.detach().requires_grad_()
-            move = torch.autograd.grad(cost.closeness(self.imagine(z)).sum(), z)[0]
-        return lift(self.run, move)
+            slope = torch.autograd.grad(cost.closeness(self.imagine(z)).sum(), z)[0]
+        return lift(self.run, slope @ self.run.metric)
 
     @cached_property
     def constant_push(self) -> Tensor:

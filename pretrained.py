@@ -79,7 +79,7 @@ def read_config(folder: Path) -> Config:
     settings = read_json(folder / "config.json")
     # Rotary settings have been stored under three sets of names.
     rope = {**(settings.get("rope_parameters") or {}), **(settings.get("rope_scaling") or {})}
-    settings = {**settings, "rope_type": rope.get("type"), **rope}
+    settings = {**settings, **rope, "rope_type": rope.get("type") or rope.get("rope_type")}
     for key, allowed in IMPLEMENTED.items():
         if settings.get(key) not in allowed:
             name = "rope_scaling: rope_type" if key == "rope_type" else key

@@ -10,6 +10,7 @@ import hashlib
 import os
 import uuid
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from torch import Tensor
 import pretrained
 from bpe import BPE, Tokenizer
 from text import InputError
-from wm import Config, Encoder, WorldModel
+from wm import Config, Encoder, WorldModel, whitener
 
 FORMAT = 1
 OUT = Path("out")
@@ -70,6 +71,18 @@ class Run:
     @property
     def device(self) -> torch.device:
         return self.background.device
+
+    @cached_property
+    def whitening(self) -> Tensor:
+        """(C, C): evens out the directions of z. A short training with SIGReg leaves them uneven."""
+        if "name" in self.origin:  # a frozen encoder's z is whitened already
+            return torch.eye(self.model.config.width, device=self.device)
+        return whitener(self.model.state(self.background))
+
+    @cached_property
+    def metric(self) -> Tensor:
+        """(C, C): turns a gradient into a move of the kind that real states make."""
+        return (self.whitening @ self.whitening).cpu().inverse().to(self.device)
 
     def encode(self, text: str) -> list[int]:
         """The tokens of a document that begins with `text`."""

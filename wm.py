@@ -160,7 +160,7 @@ DAMPING = 3.0
 
 
 def whitener(x: Tensor, damping: float = DAMPING) -> Tensor:
-    """A matrix W for which the rows of (x - mean) @ W have about unit variance in all directions."""
+    """A matrix W for which (x - mean) @ W has about the same variance in all directions."""
     variances, axes = torch.linalg.eigh(x.cpu().T.cov().double())
     damped = variances + damping * variances.median() + 1e-4 * variances.mean()
     scales = (damped * (variances / damped).mean()).rsqrt()

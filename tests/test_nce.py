@@ -92,7 +92,7 @@ def test_negatives_share_the_prefix_and_length_and_come_from_the_uncut_model(run
     log_p = run.model.logits(run.model.encoder(drawn)[:, PREFIX - 1 : -1]).log_softmax(-1)
     entropy = torch.special.entr(log_p.exp()).sum(-1).mean()
     # A lower temperature or a top-k cut would make the samples less surprising than this.
-    assert -log_p.gather(2, drawn[:, PREFIX:, None]).mean() == pytest.approx(entropy, abs=0.1)
+    assert abs(log_p.gather(2, drawn[:, PREFIX:, None]).mean() + entropy) < 0.1
 
 
 def test_the_two_estimates_bracket_an_exact_log_z():

@@ -13,7 +13,10 @@ from costs import Cost, heading, learned
 from plan import MODES, Planner
 
 PROMPTS = ["Yesterday we", "In the morning", "My friend", "It was", "The old man", "Last week"] * 5
-NUMBER_PROMPTS = ["The total was", "She was born in", "There were", "At the age of"] * 8
+NUMBER_PROMPTS = [
+    "In 1962 there were 48 houses, and in",
+    "Tom had 12 and Ben had 15. The total was",
+] * 16
 # Word lists that the planner never sees.
 FOOTBALL = (
     r"\b(football|ball|goals?|team|match|keeper|coach|referee|players?|fans|league|striker)\b"
@@ -128,7 +131,7 @@ def test_any_settings_give_finite_figures_and_the_length_asked_for(run, football
         assert len(text.token_ids) == 5, settings
 
 
-@pytest.mark.parametrize("ban", [r"e t", r"[a-z]", r"(?i)\bthe\b|ball"])
+@pytest.mark.parametrize("ban", [r"[a-z] [a-m]", r"[a-z]", r"(?i)\bthe\b|ball"])
 @pytest.mark.parametrize("mode", ["free", "energy"])
 def test_a_ban_holds_across_tokens_even_if_it_vetoes_every_candidate(run, football, mode, ban):
     planner = Planner(run, [football], mode=mode)
