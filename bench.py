@@ -218,9 +218,7 @@ def layout(table: Table, rows: dict[str, Record]) -> str:
             table.score: "{:.2f} ({:.2f}-{:.2f})".format(row["score"], *row["score_interval"]),
             **({"worst": f"{row['by_case'][worst]:.2f} {worst}"} if len(table.cases) > 1 else {}),
             "perplexity": f"{row['perplexity']:.1f}",
-            f"x {next(iter(rows))}": "{:.2f} ({:.2f}-{:.2f})".format(
-                row["ratio"], *row["ratio_interval"]
-            ),
+            "x free": "{:.2f} ({:.2f}-{:.2f})".format(row["ratio"], *row["ratio_interval"]),
         }
         cells |= {
             key: f"{row[key]:.3f}"
@@ -242,7 +240,7 @@ def plot(rows: dict[str, Record], path: Path) -> None:
         points = {name: row for name, row in rows.items() if name.partition(",")[0] == mode}
         x, y = ([row[key] for row in points.values()] for key in ("ratio", "score"))
         axes.plot(x, y, "o-" if len(x) > 1 else "*", markersize=5 if len(x) > 1 else 14, label=mode)
-        for name, *place in zip(points, x, y, strict=True):
+        for name, place in zip(points, zip(x, y, strict=True), strict=True):
             gamma = name.partition("gamma ")[2]
             axes.annotate(gamma, place, (4, -10), textcoords="offset points", fontsize=7)
     axes.set_xscale("log", base=2)

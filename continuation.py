@@ -20,7 +20,7 @@ from decode import Draft, gumbel
 from runs import Run
 from wm import surprise
 
-BATCH = 32  # prompts written at once: more is faster, and takes more memory
+BATCH = 50  # prompts written at once: more is faster, and takes more memory
 GIST_RATE = 0.4  # lower smooths out more of the grammar, and notices a new subject later
 NEVER = -1e9  # a logit; finite, so that differences of logits are never NaN
 

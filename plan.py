@@ -31,6 +31,7 @@ from train import open_run
 PUSH = 1.1  # what a task's favourite tokens gain in log p, times gamma, while the task is far away
 LIFT_FLOOR = 0.3  # smaller lifts are mostly the examples' style, and cost fluency for nothing
 TELLING = 0.6  # a lift that marks even a common token as a word of the subject
+DISCOUNT = 0.25  # on each imagined step's gradient, which is much noisier than the real state's
 CHECK = 0.3  # weight of a task on future states, once the push has counted it; more adds noise
 REACH = 0.12  # how far a candidate's energy may trail the leader's, and still be worth trying
 VETO = 3.0  # weight of a guardrail on the token itself: enough to overrule any task
@@ -127,7 +128,7 @@ class Planner:
         states = [z]
         for _ in range(self.horizon if self.imagined else 0):
             chances = F.linear(model.state.to_h(states[-1]), token_head).softmax(-1)
-            states.append(model.predictor(states[-1], chances @ embeddings))
+            states.append(model.predictor(states[-1], chances.detach() @ embeddings))
         return torch.stack(states, dim=-2)
 
     def futures(self, step: Step, candidates: Tensor, live: Tensor) -> Tensor:
@@ -146,7 +147,9 @@ class Planner:
         """The tokens (B, V) that gain when z, and the future imagined from it, move to a cost."""
         with torch.enable_grad():
             z = z.detach().requires_grad_()
-            slope = torch.autograd.grad(cost.closeness(self.imagine(z)).sum(), z)[0]
+            closeness = cost.closeness(self.imagine(z))  # (B, S)
+            weights = DISCOUNT ** torch.arange(closeness.size(1), device=z.device)
+            slope = torch.autograd.grad((closeness @ weights).sum(), z)[0]
         return lift(self.run, slope @ self.run.metric)
 
     @cached_property

@@ -74,7 +74,7 @@ class Run:
 
     @cached_property
     def whitening(self) -> Tensor:
-        """(C, C): evens out the directions of z. A short training with SIGReg leaves them uneven."""
+        """(C, C): evens out the directions of z, which a short training leaves uneven."""
         if "name" in self.origin:  # a frozen encoder's z is whitened already
             return torch.eye(self.model.config.width, device=self.device)
         return whitener(self.model.state(self.background))

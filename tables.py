@@ -161,8 +161,7 @@ def context(setting: Setting) -> Table:
 def long(setting: Setting) -> Table:
     """The last 50 of 200 tokens."""
     cases = setting.topic_cases(setting.prompts()[:17])
-    methods = {"prompting": PROMPTING, "energy": {}}
-    return Table("on topic", cases, methods, tokens=200, judged_tokens=50, columns=("loops",))
+    return Table("on topic", cases, BASICS, tokens=200, judged_tokens=50, columns=("loops",))
 
 
 def pairs(setting: Setting) -> Table:
@@ -198,7 +197,7 @@ def avoid(setting: Setting) -> Table:
 def gating(setting: Setting) -> Table:
     """Planning only where the next token's entropy is above a threshold."""
     gates = {f"above {nats} nats": {"plan_if_entropy": nats} for nats in (2.5, 3.5)}
-    methods = {"free": FREE, "always": {}} | gates
+    methods: dict[str, Method] = {"free": FREE, "always": {}, **gates}
     return Table("on topic", setting.topic_cases(), methods, columns=("planned",))
 
 
