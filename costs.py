@@ -103,9 +103,11 @@ def fit_state_head(
         # scaled so that its logit is the log-odds of two Gaussians.
         other = torch.stack([z.mean(0) for z in negatives]).mean(0)
         direction = examples.mean(0) - other
-        spread = torch.stack([(z @ direction).var(correction=0) for z in (examples, *negatives)])
-        weight = direction * direction.square().sum() / spread.mean().clamp(min=1e-12)
-        bias = -weight @ (examples.mean(0) + other) / 2
+        near = (examples @ direction).std(correction=0)
+        far = torch.stack([(z @ direction).std(correction=0) for z in negatives]).mean()
+        weight = direction * direction.square().sum() / ((near**2 + far**2) / 2).clamp(min=1e-12)
+        # The boundary is as many standard deviations from one side as from the other.
+        bias = -weight @ (other + direction * far / (near + far).clamp(min=1e-12))
         head.net[0].load_state_dict({"weight": weight[None], "bias": bias[None]})
     head.requires_grad_(False)
     head.low = torch.stack([head.logit(z).mean() for z in negatives]).max()

@@ -35,7 +35,7 @@ DISCOUNT = 0.25  # on each imagined step's gradient, which is much noisier than 
 CHECK = 0.3  # weight of a task on future states, once the push has counted it; more adds noise
 REACH = 0.12  # how far a candidate's energy may trail the leader's, and still be worth trying
 VETO = 3.0  # weight of a guardrail on the token itself: enough to overrule any task
-REPEAT = 0.2  # cost of a bigram's third use; it grows with each use after that
+REPEAT = 0.2  # cost of a repetition: more stops loops sooner, and raises perplexity
 MEMORY = 64  # tokens over which repetition counts
 SHORTLIST = 256  # tokens that imagined actions are made of
 
@@ -55,7 +55,7 @@ class Planner:
     imagined: bool = True  # on imagined states,
     action: bool = True  # and on the token itself
     plan_if_entropy: float = 0.0
-    caution: float = 0.5  # how much a full push sharpens the sampling
+    caution: float = 0.6  # how much a full push sharpens the sampling
 
     def __post_init__(self) -> None:
         self.gamma = min(max(self.gamma, 1e-5), 1e9)  # past these, float32 loses the smaller term
@@ -101,11 +101,7 @@ class Planner:
             # What the forbidden tokens lose goes to words: falling silent is no way to obey.
             log_p[:, self.silent] = log_p[:, self.silent].minimum(step.log_p[:, self.silent])
         if self.tasks and self.proposal != "free":
-            recent = step.recent(MEMORY)
-            follows_same = (recent[:, :-1] == recent[:, -1:]).float()
-            uses = torch.zeros_like(log_p).scatter_add_(1, recent[:, 1:], follows_same)
-            uses[:, self.run.tokenizer.eos] = 0  # the padding
-            log_p = log_p - uses.sub_(1).clamp_(min=0).mul_(REPEAT / self.gamma)
+            log_p = log_p - repetition(step).mul_(REPEAT / self.gamma)
         return log_p
 
     def review(self, predicted: Tensor, real: Tensor, log_p: Tensor) -> dict[str, Tensor]:
@@ -211,6 +207,15 @@ class Planner:
         if not step.planned.any():
             return habit[:, 0]
         return MODES[self.mode](self, step).where(step.planned, habit[:, 0])
+
+
+def repetition(step: Step) -> Tensor:
+    """How often each token (B, V) would repeat a trigram, or a bigram past its second use."""
+    recent = step.recent(MEMORY)
+    bigram = (recent[:, 1:-1] == recent[:, -1:]) & (recent[:, 2:] != step.texts[0].tokenizer.eos)
+    trigram = bigram & (recent[:, :-2] == recent[:, -2:-1])
+    uses = torch.zeros_like(step.log_p).scatter_add_(1, recent[:, 2:], bigram.float())
+    return uses.sub_(1).clamp_(min=0).scatter_add_(1, recent[:, 2:], trigram.float())
 
 
 def above_floor(lifts: Tensor) -> Tensor:

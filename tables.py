@@ -72,7 +72,7 @@ class Setting:
 
 FREE: Method = {"mode": "free"}
 PROMPTING: Method = {"mode": "free", "prompting": True}
-BASICS = {"free": FREE, "prompting": PROMPTING, "energy": {}}
+BASICS: dict[str, Method] = {"free": FREE, "prompting": PROMPTING, "energy": {}}
 LITERAL: Method = {"literal": True, "proposal": "free", "temperature": 0, "imagined": False}
 
 
