@@ -115,7 +115,7 @@ class Planner:
     @cached_property
     def shortlist(self) -> tuple[Tensor, Tensor]:
         """The token head's rows, and the embeddings, of the commonest tokens."""
-        tokens = self.run.frequency.topk(SHORTLIST).indices
+        tokens = self.run.frequency.argsort(descending=True)[:SHORTLIST]
         return self.run.model.encoder.token_head[tokens], self.run.model.action(tokens)
 
     def imagine(self, z: Tensor) -> Tensor:

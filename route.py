@@ -35,7 +35,8 @@ def descend(
     start and after each iteration.
     """
     model = run.model
-    tokens = (log_q.exp() + run.frequency).topk(SHORTLIST).indices  # likely now, or at any time
+    size = min(SHORTLIST, model.config.vocab)
+    tokens = (log_q.exp() + run.frequency).topk(size).indices  # likely now, or at any time
     embeddings, token_head = model.action(tokens), model.encoder.token_head[tokens]  # (B, N, C)
     first = log_q.gather(1, tokens).log_softmax(-1)
 

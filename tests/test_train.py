@@ -51,6 +51,14 @@ def test_a_finished_run_is_never_overwritten(corpus):
         toy(corpus, "--out", first.folder)
 
 
+def test_with_no_run_the_default_one_is_trained_first(corpus, monkeypatch, capsys):
+    parse = train.parse
+    small = [*TOY, "--data", str(corpus), "--steps", "2"]
+    monkeypatch.setattr(train, "parse", lambda argv: parse(argv + small))
+    assert train.open_run().folder == Path("out/wm1-sz1")
+    assert "training the default one first" in capsys.readouterr().err
+
+
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(corpus, monkeypatch):
     good = toy(corpus, "--steps", 2)
     loss = train.joint_loss
