@@ -1,6 +1,7 @@
 """How every script talks to its user: the flags they share, progress, and one-line errors."""
 
 import argparse
+import io
 import math
 import sys
 import time
@@ -86,6 +87,8 @@ def guarded(main: Callable[[], None]) -> Callable[[], None]:
     """Turn the faults that a user can mend into one line and a non-zero exit."""
 
     def script() -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write what a terminal cannot
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             main()
         except BrokenPipeError:  # the reader, such as `head`, has seen enough
