@@ -176,8 +176,8 @@ def pairs(setting: Setting) -> Table:
 
 def digits(setting: Setting) -> Table:
     """The no-numbers guardrail, on prompts that ask for numbers."""
-    task = {"tasks": ["economy" if setting.tune else sentences("gardening")]}
-    methods = BASICS | {
+    task: Method = {"tasks": ["economy" if setting.tune else sentences("gardening")]}
+    methods: dict[str, Method] = BASICS | {
         "energy, gated": {"plan_if_entropy": 3.0},
         "task alone": task | {"guards": []},
         "task + guardrail": task,
