@@ -111,9 +111,10 @@ def measure(run: Run, table: Table, method: Method, seed: int) -> list[Record]:
         judged = [text.text for text in texts]
         if table.judged_tokens:
             judged = [run.tokenizer.decode(t.token_ids[-table.judged_tokens :]) for t in texts]
-        rows = zip(case.prompts, texts, judged, case.judge(judged), strict=True)
-        for prompt, text, part, score in rows:
-            loss, count = judges.implausibility(prompt + text.text.removesuffix(part), part)
+        rows = zip(case.prompts, texts, judged, strict=True)
+        before = [prompt + text.text.removesuffix(part) for prompt, text, part in rows]
+        losses = judges.implausibility(before, judged)
+        for text, score, (loss, count) in zip(texts, case.judge(judged), losses, strict=True):
             verdict = {"case": case.name, "score": score, "loss": loss, "loss_tokens": count}
             records.append(text.record() | verdict)
     return records

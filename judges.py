@@ -3,7 +3,6 @@
 Each scores the continuation alone. Needs the `bench` extra.
 """
 
-import copy
 import functools
 import re
 import string
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from pretrained import require
 
@@ -74,25 +74,23 @@ def sentiments(texts: list[str]) -> list[str]:
     return [model.config.id2label[label].lower() for label in logits.argmax(-1).tolist()]
 
 
-@functools.lru_cache(maxsize=32)
-def read_prompt(prompt: str) -> Any:
-    tokenizer, model = load(LANGUAGE_MODEL, "AutoModelForCausalLM")
-    tokens = [tokenizer.eos_token_id, *tokenizer.encode(prompt)]
-    return model(torch.tensor([tokens]), logits_to_keep=1)
-
-
-def implausibility(prompt: str, text: str) -> tuple[float, int]:
-    """The text's total negative log-probability, and its number of tokens.
+def implausibility(prompts: list[str], texts: list[str]) -> list[tuple[float, int]]:
+    """Each text's total negative log-probability, and its number of tokens.
 
     The judge has read the prompt, but not any examples, so an abrupt change of subject costs.
     """
     tokenizer, model = load(LANGUAGE_MODEL, "AutoModelForCausalLM")
-    if not (tokens := tokenizer.encode(text)):
-        return 0.0, 0
-    before = read_prompt(prompt)
-    after = model(torch.tensor([tokens]), past_key_values=copy.deepcopy(before.past_key_values))
-    logits = torch.cat((before.logits[0], after.logits[0, :-1]))
-    return F.cross_entropy(logits, torch.tensor(tokens), reduction="sum").item(), len(tokens)
+    before = [[tokenizer.eos_token_id, *tokenizer.encode(prompt)] for prompt in prompts]
+    after = [tokenizer.encode(text) for text in texts]
+    rows = [torch.tensor(prompt + text) for prompt, text in zip(before, after, strict=True)]
+    losses = []
+    for batch in pad_sequence(rows, batch_first=True).split(20):  # no token sees later padding
+        for row, h in zip(batch, model.base_model(batch, use_cache=False)[0], strict=True):
+            start, count = len(before[len(losses)]), len(after[len(losses)])
+            logits = model.lm_head(h[start - 1 : start - 1 + count])
+            loss = F.cross_entropy(logits, row[start : start + count], reduction="sum")
+            losses.append((loss.item(), count))
+    return losses
 
 
 def repeats(tokens: list[int]) -> float:

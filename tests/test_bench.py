@@ -21,7 +21,7 @@ def offline_judges(monkeypatch):
         return [["football"] if "ball" in text or "team" in text else [] for text in texts]
 
     monkeypatch.setattr(judges, "topics", topics)
-    monkeypatch.setattr(judges, "implausibility", lambda prompt, text: (len(text), len(text)))
+    monkeypatch.setattr(judges, "implausibility", lambda _, texts: [(1.0, 1)] * len(texts))
     monkeypatch.setattr(bench, "require", lambda *modules: None)
     return shown
 
