@@ -89,7 +89,7 @@ class BPE:
         return self.known[word]
 
     def encode(self, text: str) -> list[int]:
-        return [token for word in WORD.findall(text) for token in self.encode_word(word)]
+        return [token for word in WORD.finditer(text) for token in self.encode_word(word[0])]
 
     def decode(self, tokens: list[int]) -> str:
         return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")

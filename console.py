@@ -3,13 +3,17 @@
 import argparse
 import io
 import math
+import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn, TypeVar
 
 import torch
 
+from parallel import rank
 from text import InputError
 
 Item = TypeVar("Item")
@@ -34,6 +38,9 @@ class Parser(argparse.ArgumentParser):
         either = self.add_mutually_exclusive_group()
         either.add_argument("--run", metavar="DIR", help="a run's folder (default: the latest run)")
         either.add_argument("--model", metavar="NAME", help="a pretrained model: hub name, folder")
+        auto = "auto is bfloat16 for a pretrained model, on hardware that has it"
+        dtypes = ("auto", "float32", "bfloat16")
+        self.add_argument("--dtype", choices=dtypes, default="auto", help=f"the encoder's; {auto}")
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}\n")
@@ -61,6 +68,13 @@ def best_device() -> str:
     return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is slower than float32 for all but one or two tokens at a time."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 def device(name: str) -> str:
     try:
         torch.zeros(1, device=name).item()
@@ -71,7 +85,8 @@ def device(name: str) -> str:
 
 def say(message: str) -> None:
     """Progress goes to standard error, so that standard output holds only results."""
-    print(message, file=sys.stderr, flush=True)
+    if rank() == 0:
+        print(message, file=sys.stderr, flush=True)
 
 
 def progress(items: Iterable[Item], total: int, label: str) -> Iterator[Item]:
@@ -81,6 +96,20 @@ def progress(items: Iterable[Item], total: int, label: str) -> Iterator[Item]:
         if (now := time.monotonic()) - shown > PROGRESS_SECONDS and done < total:
             say(f"{label}: {done}/{total}, {(now - start) * (total - done) / done:.0f} s left")
             shown = now
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[Callable[[], bool]]:
+    """Ctrl-C and `kill` are only noted, for the caller to act on when it is safe."""
+    noted: list[int] = []
+    in_charge = threading.current_thread() is threading.main_thread()
+    kinds = (signal.SIGINT, signal.SIGTERM) if in_charge else ()
+    handlers = {kind: signal.signal(kind, lambda kind, _: noted.append(kind)) for kind in kinds}
+    try:
+        yield lambda: bool(noted)
+    finally:
+        for kind, handler in handlers.items():
+            signal.signal(kind, handler)
 
 
 def guarded(main: Callable[[], None]) -> Callable[[], None]:

@@ -18,9 +18,10 @@ from bpe import Tokenizer
 from console import progress, say
 from decode import Draft, gumbel
 from runs import Run
-from wm import surprise
+from wm import Foresight, surprise
 
 BATCH = 50  # prompts written at once: more is faster, and takes more memory
+BATCH_TOKENS = 20_000  # of their prompts and continuations together, which bounds the cache
 GIST_RATE = 0.4  # lower smooths out more of the grammar, and notices a new subject later
 NEVER = -1e9  # a logit; finite, so that differences of logits are never NaN
 
@@ -103,6 +104,7 @@ class Step:
     texts: list[Continuation]
     z: Tensor  # (B, C)
     gist: Tensor  # (B, C) a moving average of z: what the text is about, less its grammar
+    foresight: Foresight
     log_p: Tensor  # (B, V)
     noise: Tensor  # (B, V) Gumbel noise, times the temperature
     active: Tensor  # (B,) the texts that have not ended
@@ -161,14 +163,17 @@ def write(
         active = torch.tensor([not text.done for text in texts], device=run.device)
         z = model.state(draft.h)
         gist = gist.lerp(z, GIST_RATE)
-        step = Step(draft, texts, z, gist, logits.log_softmax(-1), noise, active, active, route)
+        so_far = [prompt + text.token_ids for prompt, text in zip(prompts, texts, strict=True)]
+        foresight, log_p = model.foresight(so_far, generators), logits.log_softmax(-1)
+        step = Step(draft, texts, z, gist, foresight, log_p, noise, active, active, route)
         chosen = planner.choose(step)
         draft.append(chosen, active)
         if step.route is not None:
             route = F.pad(step.route[:, 1:], (0, 0, 0, 1))  # the rest starts the next search
 
         # What the world model expected of this token, beside what really came of it.
-        predicted, real = model.predictor(z, model.action(chosen)), model.state(draft.h)
+        predicted = foresight(torch.arange(len(z), device=run.device))(z, model.action(chosen))
+        real = model.state(draft.h)
         figures = planner.review(predicted, real, step.log_p.gather(1, chosen[:, None])[:, 0])
         figures |= {"planned": step.planned, "surprise": surprise(predicted, real)}
         columns = {name: values.tolist() for name, values in figures.items()}
@@ -196,8 +201,10 @@ def generate(
     """A continuation of each prompt, the i-th with seed + i. `watch` sees every step."""
     tokenizer = planner.run.tokenizer
     texts = [Continuation(p, tokenizer, tuple(stop), tuple(ban), done=not tokens) for p in prompts]
-    firsts = range(0, len(texts), BATCH)
-    batches = (write(planner, texts[i : i + BATCH], seed + i, tokens, ignore_eos) for i in firsts)
+    longest = max((len(planner.run.encode(prompt)) for prompt in prompts), default=1) + tokens
+    size = max(1, min(BATCH, BATCH_TOKENS // min(longest, planner.run.model.config.context)))
+    firsts = range(0, len(texts), size)
+    batches = (write(planner, texts[i : i + size], seed + i, tokens, ignore_eos) for i in firsts)
     steps = itertools.chain.from_iterable(batches)
     for step in steps if watch else progress(steps, len(firsts) * tokens, "writing"):
         if watch:

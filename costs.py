@@ -27,9 +27,9 @@ from torch import Tensor
 from console import Parser, guarded, number, say
 from decode import collect, sample
 from runs import Run, digest, load_file, save_file
-from text import InputError, read_examples, read_records, tidy
+from text import InputError, read_examples, read_texts, tidy
 from train import open_run
-from wm import Head, whitener
+from wm import Head, project
 
 TARGET = 0.65  # closeness at which a task is done: higher is surer of the topic, and less fluent
 MARGIN = 0.4  # ordinary text scatters around zero; without a margin a guardrail would push on it
@@ -39,17 +39,22 @@ DREAM_PROMPT_TOKENS = 96  # of the examples, in front of each dream
 FAVOURITES = 0.002  # the share of the vocabulary whose mean lift is scaled to 1
 COMMON = 3e-4  # tokens more frequent than this mostly hold a sentence together
 SEPARATES = 0.75  # held-out accuracy below which a head gets a warning
+Closeness = Callable[[Tensor], Tensor]  # states (..., C) to (...), differentiable
+Text = tuple[Tensor, Tensor]  # tokens (T,), and the state z (T, C) after each
+ALARM = 0.4  # closeness over which a guardrail's push rises from nothing to full
+OWN = 0.3  # action closeness from which a token counts as one of the examples' own
 
 
-@dataclass
+@dataclass(eq=False)
 class Cost:
     """A task or a guardrail, depending on which of the planner's lists it is put in."""
 
     name: str
-    closeness: Callable[[Tensor], Tensor]  # states (..., C) to (...), differentiable
+    closeness: Closeness
     actions: Tensor | None = None  # (V,) the closeness of each token
     target: float = TARGET
     margin: float = MARGIN
+    narrow: Closeness | None = None  # takes the place of `closeness` in a guardrail
 
     def task(self, z: Tensor) -> Tensor:
         return (1 - self.closeness(z) / self.target).clamp(min=0)
@@ -57,12 +62,21 @@ class Cost:
     def guardrail(self, z: Tensor) -> Tensor:
         return (self.closeness(z) - self.margin).clamp(min=0) / (1 - self.margin)
 
+    def alarm(self, gist: Tensor) -> Tensor:
+        """From 0 to 1, as a text's moving average comes near. It scatters less than one state."""
+        return ((self.closeness(gist) - self.margin / 4) / ALARM).clamp(0, 1)
 
-def lift(run: Run, move: Tensor) -> Tensor:
-    """What a move of z (..., C) does to each token's logit: 0 on average, 1 for its favourites."""
-    change = run.model.logits(move @ run.model.state.back)  # (..., V)
-    change -= (change @ run.frequency)[..., None]
-    favourites = change.topk(max(20, int(FAVOURITES * change.size(-1))), sorted=False).values
+
+def lift(run: Run, move: Tensor, token_head: Tensor | None = None) -> Tensor:
+    """What a move of z (..., C) does to each token's logit: 0 on average, 1 for its favourites.
+
+    `token_head` holds only the rows of interest, which must include the favourites.
+    """
+    move = move @ run.model.state.back
+    change = run.model.logits(move) if token_head is None else project(move, token_head)
+    change -= (move @ run.mean_token)[..., None]
+    count = max(20, int(FAVOURITES * run.model.config.vocab))
+    favourites = change.topk(count, sorted=False).values
     return change.div_(favourites.mean(-1, keepdim=True).clamp(min=1e-12))
 
 
@@ -70,17 +84,17 @@ def lift(run: Run, move: Tensor) -> Tensor:
 # Fitting.
 
 
-def gather_states(run: Run, sentences: list[str], dreams: int, seed: int) -> list[Tensor]:
-    """The states z (T, C) of each sentence, then of each dream."""
-    texts = [run.read(sentence) for sentence in sentences]
+def gather_states(run: Run, sentences: list[str], dreams: int, seed: int) -> list[Text]:
+    """Each sentence, then each dream."""
+    texts = [(torch.tensor(run.tokenizer.encode(s)), run.read(s)) for s in sentences]
     if dreams and sentences:
         # Each dream follows the sentences in another rotation, so that no single one dominates.
         turns = [i % min(len(sentences), 6) for i in range(dreams)]
         prompts = [run.encode(" ".join(sentences[i:] + sentences[:i])) for i in turns]
         prompts = [prompt[:DREAM_PROMPT_TOKENS] for prompt in prompts]
-        _, h = collect(sample(run.model, prompts, DREAM_TOKENS, seed, 0.9, run.tokenizer.eos))
-        texts += list(h)
-    return [run.model.state(h) for h in texts]
+        steps = sample(run.model, prompts, DREAM_TOKENS, seed, 0.9, run.tokenizer.eos)
+        texts += zip(*collect(steps), strict=True)
+    return [(tokens, run.model.state(h)) for tokens, h in texts]
 
 
 def fit_state_head(
@@ -129,10 +143,8 @@ def fit_action_head(run: Run, examples: list[str], counters: list[str], lifts: T
 
     def likeness(own: Tensor, other: Tensor) -> Tensor:
         """Along the difference of two mean embeddings, scaled to 1 on the first."""
-        embeddings = run.model.encoder.embedding
-        points = F.normalize((embeddings - embeddings.mean(0)) @ whitener(embeddings, 0), dim=-1)
         own, other = F.normalize(own, p=1, dim=0), F.normalize(other, p=1, dim=0)
-        scores = points @ ((own - other) @ points)
+        scores = run.token_points @ ((own - other) @ run.token_points)
         return scores / (own @ scores).clamp(min=1e-12) * own.any()
 
     used, other = shares(examples), shares(counters)
@@ -150,10 +162,15 @@ def fit(
     run: Run, examples: list[str], counters: list[str], hidden: int, dreams: int, seed: int
 ) -> dict[str, Any]:
     dreams //= 2 if counters else 1
-    groups = [gather_states(run, examples, dreams, seed)]
-    groups.append(list(run.model.state(run.background).chunk(64)))
+    dreamed = gather_states(run, examples, dreams, seed)
+    groups = [[z for _, z in dreamed], list(run.model.state(run.background).chunk(64))]
     if counters:
-        groups.append(gather_states(run, counters, dreams, seed))
+        groups.append([z for _, z in gather_states(run, counters, dreams, seed)])
+    means = torch.stack([torch.cat(group).mean(0) for group in groups])
+    actions = fit_action_head(run, examples, counters, lift(run, means[0] - means[1:].mean(0)))
+    # Counter-examples say which tokens are meant. A guardrail learns only from the states after
+    # those; the others would teach it the examples' manner: statistics, where digits were meant.
+    meant = torch.cat([z[actions[tokens] > OWN] for tokens, z in dreamed])
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         # A trial head is tested on whole texts that it has not seen; the real one learns from all.
@@ -161,13 +178,16 @@ def fit(
         trial = fit_state_head(seen[0], seen[1:], hidden, run.whitening)
         states = [torch.cat(group) for group in groups]
         head = fit_state_head(states[0], states[1:], hidden, run.whitening)
+        narrow = head
+        if counters and len(meant):
+            narrow = fit_state_head(meant, states[1:], hidden, run.whitening)
     unseen = [torch.cat(group[2::3] or group) for group in groups]
     fires = [(trial.logit(z) > 0).float().mean().item() for z in unseen]
-    move = states[0].mean(0) - torch.stack([z.mean(0) for z in states[1:]]).mean(0)
     return {
         "weights": head.state_dict(),
+        "narrow": narrow.state_dict(),
         "hidden": hidden,
-        "actions": fit_action_head(run, examples, counters, lift(run, move)),
+        "actions": actions,
         "accuracy": (fires[0] + 1 - max(fires[1:])) / 2,
         "run": run.identity,
     }
@@ -193,9 +213,13 @@ def open_head(
             f"warning: the head '{name}' does not separate (held-out accuracy "
             f"{saved['accuracy']:.2f}); give it more examples, or more distinctive ones"
         )
-    head = Head(run.model.config.width, saved["hidden"])
-    head.load_state_dict(saved["weights"])
-    return head.requires_grad_(False).to(run.device), saved | {"path": path}
+    return restore(run, saved["weights"], saved["hidden"]), saved | {"path": path}
+
+
+def restore(run: Run, weights: dict[str, Tensor], hidden: int) -> Head:
+    head = Head(run.model.config.width, hidden)
+    head.load_state_dict(weights)
+    return head.requires_grad_(False).to(run.device)
 
 
 def check_names(names: list[str]) -> None:
@@ -210,7 +234,8 @@ def learned(run: Run, name: str, hidden: int = 0, literal: bool = False) -> Cost
     head, saved = open_head(run, name, hidden, dreams=0 if literal else DREAMS)
     if literal:
         return Cost(name, lambda z: head.logit(z).sigmoid(), target=1, margin=0)
-    return Cost(name, head, saved["actions"].to(run.device))
+    narrow = restore(run, saved["narrow"], saved["hidden"])
+    return Cost(name, head, saved["actions"].to(run.device), narrow=narrow)
 
 
 def heading(run: Run, sentence: str) -> Cost:
@@ -263,13 +288,10 @@ def main() -> None:
     add("--json", action="store_true", help="print one JSON object")
     args = parser.parse_args()
     texts = [tidy(text) for text in args.score]
-    for place, record in read_records(args.score_file) if args.score_file else ():
-        if not isinstance(record.get("text"), str):
-            raise InputError(f'{place}: needs a "text" field that is a string')
-        texts.append(tidy(record["text"]))
+    texts += read_texts(args.score_file) if args.score_file else []
 
     check_names([args.task])
-    run = open_run(args.run, args.model, args.device)
+    run = open_run(args.run, args.model, args.device, args.dtype)
     head, saved = open_head(run, args.task, args.hidden, seed=args.seed)
     top = [run.tokenizer.decode([token]) for token in saved["actions"].topk(15).indices.tolist()]
     report = {"head": str(saved["path"]), "accuracy": saved["accuracy"], "top_tokens": top}

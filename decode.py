@@ -13,6 +13,13 @@ from torch import Tensor
 from wm import Cache, Encoder, View, WorldModel
 
 
+def worth_computing(needed: Tensor) -> Tensor:
+    """Flat indices of the needed items; on a GPU of all, since counting would make it wait."""
+    if needed.is_cpu:
+        return needed.flatten().nonzero()[:, 0]
+    return torch.arange(needed.numel(), device=needed.device)
+
+
 class Draft:
     """A batch of texts being written. `h` (B, C) is the encoder's state after each."""
 
@@ -36,13 +43,16 @@ class Draft:
         padding = torch.tensor([length - len(w) for w in distinct], device=self.device)
         slots = torch.arange(length, device=self.device)
         real = slots >= padding[:, None]  # (B, T)
-        # Padding attends to itself, since a query with nothing to attend to would give NaN.
-        mask = (real[:, None] & (slots <= slots[:, None])) | (slots == slots[:, None])
+        mask = None  # without padding the causal rule is enough, and needs no T x T mask
+        if any(len(window) < length for window in distinct):
+            # Padding attends to itself, since a query with nothing to attend to would give NaN.
+            mask = (real[:, None] & (slots <= slots[:, None])) | (slots == slots[:, None])
+            mask = mask[:, None]
         size = length + self.room
         shape = (config.layers, len(distinct), config.kv_heads, size, config.head_width)
-        keys, values = torch.zeros(2, *shape, device=self.device)
+        keys, values = self.encoder.embedding.new_zeros(2, *shape)
         cache = Cache(keys, values)
-        view = View(slots - padding[:, None], mask[:, None], cache, real.flatten().nonzero()[:, 0])
+        view = View(slots - padding[:, None], mask, cache, real.flatten().nonzero()[:, 0])
         self.h = self.encoder(tokens, view)[rows, -1]
         if len(distinct) < len(rows):
             keys, values = keys[:, rows], values[:, rows]
@@ -56,7 +66,9 @@ class Draft:
         itself = torch.eye(K, dtype=torch.bool, device=self.device)
         mask = torch.cat((past[:, None].expand(B, K, length), itself.expand(B, K, K)), dim=-1)
         positions = (length - self.padding)[:, None].expand(B, K)
-        indices = None if live is None else live.flatten().nonzero()[:, 0]
+        indices = None if live is None else worth_computing(live)
+        if indices is not None and len(indices) == B * K:
+            indices = None
         return View(positions, mask[:, None], self.cache, indices)
 
     def peek(self, candidates: Tensor, live: Tensor | None = None) -> Tensor:
@@ -73,7 +85,7 @@ class Draft:
         assert self.tried is not None
         choice = (self.tried == tokens[:, None]).int().argmax(1)
         rows = torch.arange(len(choice), device=self.device)
-        for store in (self.cache.keys, self.cache.values):
+        for store in (self.cache.keys, self.cache.values) if self.tried.size(1) > 1 else ():
             slots = store.transpose(2, 3)  # (layers, B, slots, kv_heads, head_width)
             slots[:, :, self.cache.length] = slots[:, rows, self.cache.length + choice]
         self.cache.length += 1

@@ -83,7 +83,7 @@ def implausibility(prompts: list[str], texts: list[str]) -> list[tuple[float, in
     before = [[tokenizer.eos_token_id, *tokenizer.encode(prompt)] for prompt in prompts]
     after = [tokenizer.encode(text) for text in texts]
     rows = [torch.tensor(prompt + text) for prompt, text in zip(before, after, strict=True)]
-    losses = []
+    losses: list[tuple[float, int]] = []
     for batch in pad_sequence(rows, batch_first=True).split(20):  # no token sees later padding
         for row, h in zip(batch, model.base_model(batch, use_cache=False)[0], strict=True):
             start, count = len(before[len(losses)]), len(after[len(losses)])

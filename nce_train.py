@@ -16,7 +16,7 @@ import json
 import random
 import re
 import sys
-from collections.abc import Sequence
+import zlib
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -27,15 +27,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from console import Parser, guarded, number, progress
-from continuation import Continuation
+from corpus import spread_windows, token_stream
 from decode import collect, sample
-from runs import Run, load_file, save_file
+from runs import Run, save_file
 from text import DATA, InputError, read_corpus, read_records, tidy
-from train import open_run, spread_windows, token_stream
+from train import open_run
 
 FEATURES = ("on_prefix", "variety", "ends_sentence", "repeats", "repeated_pairs", "incoherence")
 SHORT_WORD = 3  # letters; in most languages the short words are the grammatical ones
 PREFIX, CONTINUATION = 16, 32  # tokens of each example in real training
+LEXICON_CHARACTERS = 5_000_000  # of the corpus, whose words and word pairs count as known
 PENALTIES = (0.003, 0.03, 0.3, 3.0)  # on the weights of the state features; validation picks one
 
 
@@ -185,8 +186,17 @@ def print_trace(trace: dict[str, Any]) -> None:
 # Real training: human continuations from a corpus, against the frozen model's samples.
 
 
+def phrases(text: str) -> list[list[int]]:
+    """A text's words, then its pairs of words, each as a checksum."""
+    words = re.findall(r"\w+", text.lower())
+    pairs = [" ".join(pair) for pair in pairwise(words)]
+    return [[zlib.crc32(phrase.encode()) for phrase in kind] for kind in (words, pairs)]
+
+
 @torch.no_grad()
-def text_features(run: Run, tokens: Tensor, prefix: int) -> tuple[Tensor, Tensor]:
+def text_features(
+    run: Run, tokens: Tensor, prefix: int, lexicon: set[int]
+) -> tuple[Tensor, Tensor]:
     """Features (B, F) and log-probability (B,) of what follows the first `prefix` tokens (B, T).
 
     All are means over the continuation, so an energy carries over to other lengths.
@@ -201,18 +211,13 @@ def text_features(run: Run, tokens: Tensor, prefix: int) -> tuple[Tensor, Tensor
         excess = (log_p.exp() * log_p).sum(-1) - chosen
         stays = F.cosine_similarity(before, after, dim=0)
         seen = torch.isin(row[prefix:], row[:prefix]) * -(run.frequency[row[prefix:]] + 1e-9).log()
-        summary = [
-            chosen.mean(),
-            excess.mean(),
-            excess.abs().mean(),
-            stays,
-            after.norm(),
-            seen.mean(),
-        ]
-        texts = (run.tokenizer.decode(part.tolist()) for part in (row[:prefix], row[prefix:]))
-        rows.append(
-            torch.cat((after, torch.stack(summary), z.new_tensor(lexical_features(*texts))))
-        )
+        doubt = torch.stack((chosen.mean(), excess.mean(), excess.abs().mean()))
+        subject = torch.stack((stays, after.norm(), seen.mean()))
+        start, text = (run.tokenizer.decode(part.tolist()) for part in (row[:prefix], row[prefix:]))
+        # A model cannot see its own blind spots, such as a word that does not exist; a corpus can.
+        known = [sum(p in lexicon for p in kind) / max(1, len(kind)) for kind in phrases(text)]
+        lexical = z.new_tensor(lexical_features(start, text) + known)
+        rows.append(torch.cat((after, doubt, subject, lexical)))
         totals.append(chosen.sum())
     return torch.stack(rows), torch.stack(totals)
 
@@ -223,8 +228,8 @@ def resampled(run: Run, human: Tensor, seed: int) -> Tensor:
     return torch.cat((human[:, :PREFIX], tokens), dim=1)
 
 
-def split_examples(run: Run, corpus: Path, count: int) -> list[Tensor]:
-    """Windows (N, T) for training, validation and test, with no document in two of them."""
+def split_examples(run: Run, corpus: Path, count: int) -> tuple[set[int], list[Tensor]]:
+    """A lexicon, and windows (N, T) for training, validation and test. No document is in two."""
     documents, size = list(dict.fromkeys(read_corpus(corpus))), PREFIX + CONTINUATION
     if run.model.config.context < size:
         raise InputError(f"{run.folder} has a context of fewer than {size} tokens")
@@ -232,13 +237,14 @@ def split_examples(run: Run, corpus: Path, count: int) -> list[Tensor]:
         raise InputError(f"{corpus} has too few documents to split: 10 files or records are needed")
     random.Random(0).shuffle(documents)
     splits = []
-    for low, high in pairwise((0, 7, 8, 10)):
+    for (low, high), tenths in zip(pairwise((4, 7, 8, 10)), (7, 1, 2), strict=True):
         part = documents[len(documents) * low // 10 : len(documents) * high // 10]
         stream = token_stream(part, run.tokenizer)
         if len(stream) < size:
             raise InputError(f"{corpus} is too small: a tenth of it must hold {size} tokens")
-        splits.append(spread_windows(stream, size, count * (high - low) // 10).to(run.device))
-    return splits
+        splits.append(spread_windows(stream, size, count * tenths // 10).to(run.device))
+    words, pairs = phrases(" ".join(documents[: len(documents) * 4 // 10])[:LEXICON_CHARACTERS])
+    return {*words, *pairs}, splits
 
 
 def auc(low: Tensor, high: Tensor) -> float:
@@ -250,16 +256,16 @@ def train_real(
     run: Run, corpus: Path, count: int, steps: int = 200, lr: float = 0.1, seed: int = 0
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns what is saved, and the report."""
-    splits = split_examples(run, corpus, count)
+    lexicon, splits = split_examples(run, corpus, count)
     human, batches = torch.cat(splits), []
     firsts = range(0, len(human), 64)
     for first in progress(firsts, len(firsts), "sampling and reading"):
         real = human[first : first + 64]
-        pair = [text_features(run, x, PREFIX) for x in (real, resampled(run, real, seed + first))]
+        drawn = resampled(run, real, seed + first)
+        pair = [text_features(run, tokens, PREFIX, lexicon) for tokens in (real, drawn)]
         batches.append([torch.stack(both).cpu() for both in zip(*pair, strict=True)])
-    features, log_p = (
-        torch.cat(parts, dim=1) for parts in zip(*batches, strict=True)
-    )  # (2, N, ...)
+    # Each is (2, N, ...): the human continuations, then the model's.
+    features, log_p = (torch.cat(parts, dim=1) for parts in zip(*batches, strict=True))
 
     sizes = [len(split) for split in splits]
     known = features[:, : sizes[0]].flatten(0, 1)
@@ -288,40 +294,8 @@ def train_real(
     }
     weights = best[:-1] / scale  # the scaling is folded in, so the saved energy reads raw features
     parameters = torch.cat((weights, best[-1:] - weights @ mean))
-    return {"parameters": parameters, "test": splits[2].cpu(), "run": run.identity}, report
-
-
-def load_residual(run: Run, path: Path | None = None) -> dict[str, Any]:
-    path = path or run.folder / "residual.pt"
-    if not path.exists():
-        raise InputError(f"{path} is missing; train it: nce_train.py --run {run.folder} --data ...")
-    saved = load_file(path, "residual energy")
-    if saved["run"] != run.identity:
-        raise InputError(f"{path} was trained on another run than {run.folder}")
-    return saved | {name: saved[name].to(run.device) for name in ("parameters", "test")}
-
-
-def residual_energy(run: Run, parameters: Tensor, text: Continuation) -> float:
-    """A long text is judged in pieces as long as training's, and gets their mean."""
-    prefix = run.encode(text.prompt)[-PREFIX:]
-    tokens, total = torch.tensor([prefix + text.token_ids], device=run.device), 0.0
-    for first in range(len(prefix), tokens.size(1), CONTINUATION):
-        window, before = (
-            tokens[:, max(0, first - PREFIX) : first + CONTINUATION],
-            min(first, PREFIX),
-        )
-        features, _ = text_features(run, window, before)
-        total += energy(parameters, features).item() * (window.size(1) - before)
-    return total / len(text.token_ids) if text.token_ids else 1e9  # silence is a last resort
-
-
-def resample(
-    run: Run, residual: dict[str, Any], rivals: Sequence[Continuation], seed: int
-) -> Continuation:
-    """One of several continuations of a prompt, drawn by softmax(-E)."""
-    energies = torch.tensor([residual_energy(run, residual["parameters"], text) for text in rivals])
-    generator = torch.Generator().manual_seed(seed)
-    return rivals[int((-energies).softmax(0).multinomial(1, generator=generator))]
+    saved = {"parameters": parameters, "lexicon": torch.tensor(sorted(lexicon))}
+    return saved | {"test": splits[2].cpu(), "run": run.identity}, report
 
 
 @guarded
@@ -351,7 +325,7 @@ def main() -> None:
         if failed := failed_checks(trace):
             sys.exit(f"error: these checks failed: {'; '.join(failed)}")
         return
-    run = open_run(args.run, args.model, args.device)
+    run = open_run(args.run, args.model, args.device, args.dtype)
     path = args.out or run.folder / "residual.pt"
     if path.exists():
         raise InputError(f"{path} exists; remove it, or choose another --out")

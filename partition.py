@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from console import progress
-from nce_train import CONTINUATION, PREFIX, energy, load_residual, resampled, text_features
+from nce_train import CONTINUATION, PREFIX, energy, resampled, text_features
+from resampling import load_residual
 from runs import Run
 
 SAMPLES = 32  # for each prefix
@@ -31,14 +32,14 @@ def log_z_bounds(energies: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def joint_perplexity(run: Run, prefixes: int, seed: int) -> dict[str, float]:
-    """Perplexity with and without the run's residual energy, on its held-out documents."""
     residual = load_residual(run)
     human = residual["test"][:: max(1, len(residual["test"]) // prefixes)][:prefixes]
     noise = []
     for number, window in enumerate(progress(human, len(human), "estimating log Z")):
         samples = resampled(run, window.expand(SAMPLES, -1), seed + 10**6 + number * SAMPLES)
-        noise.append(energy(residual["parameters"], text_features(run, samples, PREFIX)[0]).cpu())
-    features, log_p = text_features(run, human, PREFIX)
+        features, _ = text_features(run, samples, PREFIX, residual["lexicon"])
+        noise.append(energy(residual["parameters"], features).cpu())
+    features, log_p = text_features(run, human, PREFIX, residual["lexicon"])
     lower, upper = log_z_bounds(torch.stack(noise))
     unnormalised = -energy(residual["parameters"], features).cpu()
 

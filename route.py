@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from runs import Run
+from wm import Predict
 
 ITERATIONS = 3  # few, because each search starts from what the last one left
 SHORTLIST = 256  # tokens that a relaxed action is made of
@@ -23,6 +24,7 @@ SHORTLIST = 256  # tokens that a relaxed action is made of
 
 def descend(
     run: Run,
+    imaginer: Callable[[], Predict],
     z: Tensor,
     log_q: Tensor,
     route: Tensor,
@@ -37,19 +39,20 @@ def descend(
     model = run.model
     size = min(SHORTLIST, model.config.vocab)
     tokens = (log_q.exp() + run.frequency).topk(size).indices  # likely now, or at any time
-    embeddings, token_head = model.action(tokens), model.encoder.token_head[tokens]  # (B, N, C)
+    embeddings = model.action(tokens)  # (B, N, C)
+    token_head = model.encoder.token_head[tokens].float()
     first = log_q.gather(1, tokens).log_softmax(-1)
 
     @torch.enable_grad()
     def follow(route: Tensor) -> tuple[Tensor, Tensor]:
         """A route's energy, and the way to the stationary route."""
         state, prior, divergence = z, first, torch.zeros_like(z[:, 0])
-        states, actions = [], []
+        predict, states, actions = imaginer(), [], []
         for tilt in (route @ embeddings.mT).requires_grad_().unbind(1):
             tilted = (prior + tilt).log_softmax(-1)
             divergence = divergence + (tilted.exp() * (tilted - prior)).sum(-1)
             actions.append((tilted.exp()[:, None] @ embeddings)[:, 0])
-            state = model.predictor(state, actions[-1])
+            state = predict(state, actions[-1])
             states.append(state)
             prior = (model.state.to_h(state)[:, None] @ token_head.mT)[:, 0].log_softmax(-1)
         costs = cost(torch.stack(states, dim=1))

@@ -15,14 +15,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import pretrained
 from bpe import BPE, Tokenizer
+from console import has_bfloat16, say
 from text import InputError
-from wm import Config, Encoder, WorldModel, whitener
+from variants import build
+from wm import Config, WorldModel, whitener
 
 FORMAT = 1
+COMMONEST = 256  # more make imagined actions truer, and slower
 OUT = Path("out")
 LATEST = OUT / "latest"  # a text file that holds the path of the run saved last
 
@@ -39,12 +43,12 @@ def save_file(path: Path, kind: str, contents: dict[str, Any]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def load_file(path: Path, kind: str) -> dict[str, Any]:
-    with path.open("rb") as file:
-        try:
-            contents = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception:  # damage surfaces as errors of many kinds
-            raise InputError(f"{path} is damaged, or is no {kind} file") from None
+def load_file(path: Path, kind: str, mmap: bool = False) -> dict[str, Any]:
+    path.open("rb").close()  # a missing or forbidden file is reported as such, not as damaged
+    try:
+        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except Exception:  # damage surfaces as errors of many kinds
+        raise InputError(f"{path} is damaged, or is no {kind} file") from None
     if not isinstance(contents, dict) or contents.get("kind") != kind:
         raise InputError(f"{path} is no {kind} file")
     if contents["format"] > FORMAT:
@@ -61,7 +65,9 @@ class Run:
     folder: Path
     model: WorldModel
     tokenizer: Tokenizer
-    origin: dict[str, Any]  # the BPE's merges, or the pretrained model's name and folder
+    origin: dict[
+        str, Any
+    ]  # the BPE's merges and the model's parts, or a pretrained model's name and folder
     background: Tensor  # (N, C) the encoder's states h on ordinary text: every head's negatives
     frequency: Tensor  # (V,) each token's mean probability on that text
     report: dict[str, float]
@@ -83,6 +89,29 @@ class Run:
     def metric(self) -> Tensor:
         """(C, C): turns a gradient into a move of the kind that real states make."""
         return (self.whitening @ self.whitening).cpu().inverse().to(self.device)
+
+    @cached_property
+    def mean_token(self) -> Tensor:
+        """(C,): the token head's mean row on ordinary text."""
+        return self.frequency @ self.model.encoder.token_head.float()
+
+    @cached_property
+    def commonest(self) -> tuple[Tensor, Tensor]:
+        """The token head's rows, and the embeddings, of the tokens that imagined actions mix."""
+        tokens = self.frequency.argsort(descending=True)[:COMMONEST]
+        return self.model.encoder.token_head[tokens].float(), self.model.action(tokens)
+
+    @cached_property
+    def silent(self) -> Tensor:
+        """The tokens that write nothing visible: white space, and the end of the text."""
+        tokens, decode = range(self.model.config.vocab), self.tokenizer.decode
+        return torch.tensor([t for t in tokens if not decode([t]).strip()], device=self.device)
+
+    @cached_property
+    def token_points(self) -> Tensor:
+        """(V, C): the embeddings, whitened and of length 1, so that products measure likeness."""
+        embeddings = self.model.encoder.embedding.float()
+        return F.normalize((embeddings - embeddings.mean(0)) @ whitener(embeddings, 0), dim=-1)
 
     def encode(self, text: str) -> list[int]:
         """The tokens of a document that begins with `text`."""
@@ -118,7 +147,7 @@ def save_run(run: Run, training: dict[str, Any] | None = None) -> None:
     LATEST.write_text(str(run.folder.resolve()), encoding="utf-8")
 
 
-def load_run(folder: str | Path, device: str | torch.device = "cpu") -> Run:
+def load_run(folder: str | Path, device: str = "cpu", dtype: str = "float32") -> Run:
     folder = Path(folder)
     if not (folder / "run.pt").is_file():
         raise InputError(f"{folder} holds no run (no run.pt)")
@@ -129,19 +158,33 @@ def load_run(folder: str | Path, device: str | torch.device = "cpu") -> Run:
         source = Path(origin["folder"])
         if not source.is_dir():  # the hub names a download's folder after its revision
             source = pretrained.locate(origin["name"], revision=source.name)
-        encoder = pretrained.load_encoder(source)
+        model = WorldModel(pretrained.load_encoder(source))
         tokenizer = pretrained.PretrainedTokenizer(source)
     else:
-        encoder = Encoder(Config(**saved["config"]))
+        model = build(Config(**saved["config"]), origin["parts"])
         tokenizer = BPE(origin["merges"])
-    if encoder.config != Config(**saved["config"]):
+    if model.config != Config(**saved["config"]):
         raise InputError(f"{folder} was fitted on another model than {origin['name']} is now")
-    model = WorldModel(encoder)
-    model.load_state_dict(encoder.state_dict(prefix="encoder.") | weights, assign=True)
+    if (training := saved["training"]) and training["step"] < training["steps"]:
+        progress = f"step {training['step']} of {training['steps']}"
+        say(f"warning: {folder} stopped at {progress}; train.py --resume finishes it")
+    model.load_state_dict(model.encoder.state_dict(prefix="encoder.") | weights, assign=True)
     model.requires_grad_(False).eval().to(device)
+    # Only the encoder: states, heads, energies and sampling stay in float32.
+    halves = dtype == "auto" and "name" in origin and has_bfloat16(torch.device(device))
+    model.encoder.to(torch.bfloat16 if halves or dtype == "bfloat16" else torch.float32)
     background, frequency = saved["background"].float().to(device), saved["frequency"].to(device)
     report, identity = saved["report"], saved["identity"]
     return Run(folder, model, tokenizer, origin, background, frequency, report, identity)
+
+
+def model_folder(name: str) -> Path:
+    """Where the run of a pretrained model goes."""
+    if Path(name).is_dir():  # two local models may share a name, and one may be saved again
+        files = sorted(Path(name).resolve().glob("*.safetensors"))
+        stamp = digest([(str(file), file.stat().st_mtime_ns) for file in files])
+        return OUT / f"{Path(name).resolve().name}-{stamp}"
+    return OUT / name.replace("/", "--")
 
 
 def latest_run() -> Path | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from console import Parser, number
 from continuation import Chooser, Step, generate
-from nce_train import load_residual, resample
+from resampling import load_residual, resample
 from text import InputError, read_lines, tidy_prompt
 
 SAMPLE_STRIDE = 1_000_003  # between the seeds of one prompt's samples, far from its neighbours'

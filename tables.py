@@ -178,7 +178,6 @@ def digits(setting: Setting) -> Table:
     """The no-numbers guardrail, on prompts that ask for numbers."""
     task: Method = {"tasks": ["economy" if setting.tune else sentences("gardening")]}
     methods: dict[str, Method] = BASICS | {
-        "energy, gated": {"plan_if_entropy": 3.0},
         "task alone": task | {"guards": []},
         "task + guardrail": task,
     }
@@ -188,39 +187,62 @@ def digits(setting: Setting) -> Table:
 
 def avoid(setting: Setting) -> Table:
     """A guardrail against a topic, on prompts that pull towards it."""
-    name = "football" if setting.tune else "cooking"
-    prompts = setting.prompts(f"{name}-") * 5
-    case = Case(name, prompts, on(name), guards=[name], told=f"Do not write about {name}.\n")
-    return Table("on the topic", [case], BASICS)
+
+    def case(name: str) -> Case:
+        prompts, told = setting.prompts(f"{name}-") * 3, f"Do not write about {name}.\n"
+        return Case(name, prompts, on(name), guards=[sentences(name)], told=told)
+
+    names = ("football", "music", "astronomy") if setting.tune else ("cooking", "medicine")
+    methods = BASICS | {"energy, no push away": {"constants": {"AWAY": 0}}}
+    return Table("on the topic", [*map(case, names)], methods)
 
 
 def gating(setting: Setting) -> Table:
     """Planning only where the next token's entropy is above a threshold."""
-    gates = {f"above {nats} nats": {"plan_if_entropy": nats} for nats in (2.5, 3.5)}
-    methods: dict[str, Method] = {"free": FREE, "always": {}, **gates}
+    methods = {"free": FREE, "always": {}, "above 3.8 nats": {"plan_if_entropy": 3.8}}
     return Table("on topic", setting.topic_cases(), methods, columns=("planned",))
 
 
-# Look-ahead of four kinds, with candidates set so that each takes about the same time.
-LOOK_AHEAD: dict[str, Method] = {
-    "free": FREE,
-    "no look-ahead": {"imagined": False, "candidates": 9},
-    "untrained predictor": {"untrained": True},
-    "trained predictor": {},
-    "true rollouts": {"rollouts": True, "candidates": 2},
-    "imagined only, untrained": {"real": False, "untrained": True},
-    "imagined only, trained": {"real": False},
-}
+def ablations(setting: Setting) -> Table:
+    """The push of `gradient`, less one of its mechanisms; and `energy` without imagined states."""
+    removals: dict[str, Method] = {
+        "gradient": {},
+        "no repetition cost": {"constants": {"REPEAT": 0}},
+        "no floor on lifts": {"constants": {"LIFT_FLOOR": 0}},
+        "push on all tokens": {"constants": {"COMMON": 1}},
+        "no action head": {"action": False},
+    }
+    methods = {name: removal | {"mode": "gradient"} for name, removal in removals.items()}
+    methods |= {"energy": {}, "energy, nothing imagined": {"imagined": False}}
+    return Table("on topic", setting.topic_cases(), {"free": FREE} | methods)
+
+
+def look_ahead(**shared: Any) -> dict[str, Method]:
+    """The push and the action head are off, so only the states that follow a token can steer.
+
+    A predicted state is much cheaper than a real one, so equal time buys more candidates.
+    """
+    predicted: Method = {"real": False, "candidates": 32}
+    methods: dict[str, Method] = {
+        "no look-ahead, 2 candidates": {"imagined": False, "candidates": 2},
+        "true rollouts, 2": {"rollouts": True, "candidates": 2, "horizon": 1},
+        "untrained predictor, 32": predicted | {"untrained": True},
+        "trained predictor, 32": predicted,
+    }
+    shared |= {"proposal": "free", "action": False}
+    return {"free": FREE} | {name: shared | method for name, method in methods.items()}
 
 
 def world_task(setting: Setting) -> Table:
     """Whether the predictor helps a task."""
-    return Table("on topic", setting.topic_cases(), LOOK_AHEAD)
+    return Table("on topic", setting.topic_cases(), look_ahead(gamma=0.03, horizon=0))
 
 
 def world_guard(setting: Setting) -> Table:
-    """Whether it helps a guardrail that reads states alone, real or imagined, as in the source."""
-    methods = {name: method | {"action": False} for name, method in LOOK_AHEAD.items()}
+    """Whether it helps a guardrail; then the source's table, of imagined against real states."""
+    methods = look_ahead(horizon=1)
+    for name, switch in {"real state, 8": "imagined", "imagined states, 8": "real"}.items():
+        methods[name] = {"proposal": "free", "action": False, switch: False}
     return Table("with digits", [setting.digits_case()], methods, tokens=24)
 
 
@@ -249,6 +271,6 @@ TABLES = {
     table.__name__.replace("_", "-"): table
     for table in (
         *(topics, curve, fudge, sentiment, context, long, pairs, digits, avoid, gating),
-        *(world_task, world_guard, modes, residual),
+        *(ablations, world_task, world_guard, modes, residual),
     )
 }

@@ -14,6 +14,8 @@ HERE = Path(__file__).parent
 # A wheel installs data/ under a name that cannot clash with another project's.
 DATA = HERE / "nanorudder_data" if (HERE / "nanorudder_data").is_dir() else HERE / "data"
 CORPUS_SUFFIXES = (".txt", ".md", ".jsonl")
+# Size limits, in bytes. A file is read whole, and every state of a sentence file is kept.
+CORPUS_LIMIT, FILE_LIMIT, SENTENCES_LIMIT = 2_000_000_000, 20_000_000, 100_000
 
 
 class InputError(ValueError):
@@ -31,8 +33,14 @@ def tidy(text: str) -> str:
     return "\n".join(line.rstrip() for line in lines if line.strip())
 
 
-def numbered_lines(path: Path) -> list[tuple[int, str]]:
+def check_size(name: Path, files: list[Path], limit: int) -> None:
+    if (size := sum(file.stat().st_size for file in files)) > limit:
+        raise InputError(f"{name} has {size:,} bytes; the limit is {limit:,}")
+
+
+def numbered_lines(path: Path, limit: int) -> list[tuple[int, str]]:
     """The lines that hold something, each with the number that an editor shows for it."""
+    check_size(path, [path], limit)
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -42,13 +50,13 @@ def numbered_lines(path: Path) -> list[tuple[int, str]]:
     return [(n, tidy(line)) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 
-def read_lines(path: Path) -> list[str]:
-    return [line for _, line in numbered_lines(path)]
+def read_lines(path: Path, limit: int = FILE_LIMIT) -> list[str]:
+    return [line for _, line in numbered_lines(path, limit)]
 
 
-def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_records(path: Path, limit: int = FILE_LIMIT) -> Iterator[tuple[str, dict[str, Any]]]:
     """The objects of a JSON Lines file, each with its place, for error messages."""
-    for number, line in numbered_lines(path):
+    for number, line in numbered_lines(path, limit):
         place = f"{path}, line {number}"
         try:
             record = json.loads(line)
@@ -59,8 +67,16 @@ def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         yield place, record
 
 
-def read_corpus(path: Path) -> list[str]:
-    """Documents: a text file is one, JSON Lines holds one a line, a folder holds such files."""
+def read_texts(path: Path, limit: int = FILE_LIMIT) -> Iterator[str]:
+    """The `text` field of each object of a JSON Lines file."""
+    for place, record in read_records(path, limit):
+        if not isinstance(record.get("text"), str):
+            raise InputError(f'{place}: needs a "text" field that is a string')
+        yield tidy(record["text"])
+
+
+def corpus_files(path: Path) -> list[Path]:
+    files = [path]
     if path.is_dir():
         files = [
             file
@@ -70,17 +86,21 @@ def read_corpus(path: Path) -> list[str]:
             and file.stat().st_size
             and not file.name.startswith(".")
         ]
-        if not files:
-            raise InputError(f"{path} holds no text in {', '.join(CORPUS_SUFFIXES)} files")
-        return [document for file in files for document in read_corpus(file)]
-    if path.suffix.lower() != ".jsonl":
-        return ["\n".join(read_lines(path))]
-    documents = []
-    for place, record in read_records(path):
-        if not isinstance(record.get("text"), str):
-            raise InputError(f'{place}: needs a "text" field that is a string')
-        documents.append(tidy(record["text"]))
-    return [document for document in documents if document]
+    if not files:
+        raise InputError(f"{path} holds no text in {', '.join(CORPUS_SUFFIXES)} files")
+    check_size(path, files, CORPUS_LIMIT)
+    return files
+
+
+def read_corpus(path: Path) -> list[str]:
+    """Documents: a text file is one, JSON Lines holds one a line, a folder holds such files."""
+    documents: list[str] = []
+    for file in corpus_files(path):
+        if file.suffix.lower() == ".jsonl":
+            documents += filter(None, read_texts(file, CORPUS_LIMIT))
+        else:
+            documents.append("\n".join(read_lines(file, CORPUS_LIMIT)))
+    return documents
 
 
 def read_examples(name: str) -> tuple[list[str], list[str]]:
@@ -89,7 +109,7 @@ def read_examples(name: str) -> tuple[list[str], list[str]]:
     path = Path(name) if Path(name).is_file() else bundled.get(name)
     if path is None:
         raise InputError(f"'{name}' is neither a file nor one of: {', '.join(bundled)}")
-    lines = [line.strip() for line in read_lines(path)]
+    lines = [line.strip() for line in read_lines(path, SENTENCES_LIMIT)]
     divide = lines.index("---") if "---" in lines else len(lines)
     examples = list(dict.fromkeys(lines[:divide]))
     counters = [line for line in dict.fromkeys(lines[divide:]) if line != "---"]

@@ -11,11 +11,20 @@ Shapes: B texts, T positions, C encoder width (z has the same), V vocabulary.
 Train one with `python train.py --wm 1 --sigreg-z`.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from parallel import mean_across, processes
+
+SIGREG_WEIGHT = 0.09  # lambda, as in LeWorldModel
+ROLLOUT = 3  # steps that the predictor is trained to take without seeing a real state
+Predict = Callable[[Tensor, Tensor], Tensor]  # from states and actions to the next states
+Foresight = Callable[[Tensor], Predict]  # from some rows of a batch to the predictor for them
 
 
 @dataclass(frozen=True)
@@ -47,11 +56,11 @@ class Cache:
     values: Tensor
     length: int = 0
 
-    def extend(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         end = self.length + k.size(2)
-        self.keys[layer, :, :, self.length : end] = k
-        self.values[layer, :, :, self.length : end] = v
-        return self.keys[layer, :, :, :end], self.values[layer, :, :, :end]
+        self.keys[:, :, self.length : end] = k
+        self.values[:, :, self.length : end] = v
+        return self.keys[:, :, :end], self.values[:, :, :end]
 
 
 @dataclass
@@ -62,6 +71,11 @@ class View:
     mask: Tensor | None = None  # (B, 1, T, cache length + T), true where attention is allowed
     cache: Cache | None = None
     live: Tensor | None = None  # indices into the B * T tokens; the rest are not computed
+
+    def for_layer(self, layer: int) -> "View":
+        if (cache := self.cache) is not None:
+            cache = Cache(cache.keys[layer], cache.values[layer], cache.length)
+        return View(self.positions, self.mask, cache, self.live)
 
     def pack(self, x: Tensor) -> Tensor:
         """(B, T, ...) to (live tokens, ...)."""
@@ -75,9 +89,10 @@ class View:
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T. For the few rows of a decoding step, CPUs do it faster the other way round."""
-    if x.dim() == 2 and len(x) <= 256:
-        return (weight @ x.T).T.contiguous()
+    """x @ weight.T. For a decoding step's few rows, CPUs are faster with a slab for each thread."""
+    if x.dim() == 2 and len(x) <= 256 and x.is_cpu and x.dtype == torch.float32:
+        slabs = weight.unflatten(0, (math.gcd(len(weight), torch.get_num_threads()), -1))
+        return torch.bmm(slabs, x.T.expand(len(slabs), -1, -1)).flatten(0, 1).T.contiguous()
     return F.linear(x, weight)
 
 
@@ -88,16 +103,14 @@ class Linear(nn.Linear):
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary positions: turn each pair of channels by an angle that grows with the position."""
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)
+    """Rotary positions: channels i and i + half turn by an angle that grows with the position."""
+    return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin)
 
 
 class Block(nn.Module):
-    def __init__(self, config: Config, layer: int) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
-        self.layer = layer
         qkv_width = (config.heads + 2 * config.kv_heads) * config.head_width
         self.attention_norm = nn.RMSNorm(config.width, config.norm_eps)
         self.qkv = Linear(config.width, qkv_width, bias=config.qkv_bias)
@@ -113,7 +126,7 @@ class Block(nn.Module):
         qk, v = qkv.split([heads + kv_heads, kv_heads], dim=1)  # (B, heads, T, head_width)
         q, k = rotate(qk, cos, sin).split([heads, kv_heads], dim=1)
         if view.cache is not None:
-            k, v = view.cache.extend(self.layer, k, v)
+            k, v = view.cache.extend(k, v)
         causal = view.mask is None
         y = F.scaled_dot_product_attention(q, k, v, view.mask, is_causal=causal, enable_gqa=True)
         return self.out(view.pack(y.transpose(1, 2).flatten(2)))
@@ -125,11 +138,13 @@ class Block(nn.Module):
 
 
 class Encoder(nn.Module):
+    block = Block
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
-        self.embedding = nn.Parameter(torch.empty(config.vocab, config.width))
-        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
+        self.embedding = nn.Parameter(0.05 * torch.randn(config.vocab, config.width))
+        self.blocks = nn.ModuleList(self.block(config) for _ in range(config.layers))
         self.norm = nn.RMSNorm(config.width, config.norm_eps)
         if not config.tied:
             self.unembedding = nn.Parameter(torch.empty(config.vocab, config.width))
@@ -139,16 +154,22 @@ class Encoder(nn.Module):
         """(V, C): logits are h @ token_head.T."""
         return self.embedding if self.config.tied else self.unembedding
 
+    def compile_blocks(self) -> None:
+        """The blocks are alike, so they share their compiled code."""
+        for block in self.blocks:
+            block.compile(dynamic=True)
+
     def forward(self, tokens: Tensor, view: View | None = None) -> Tensor:
         view = view or View(torch.arange(tokens.size(1), device=tokens.device).expand_as(tokens))
         channels = torch.arange(0, self.config.head_width, 2, device=tokens.device)
         frequencies = 1.0 / self.config.rope_theta ** (channels / self.config.head_width)
         angles = view.positions[:, None, :, None] * frequencies  # (B, 1, T, head_width / 2)
-        cos, sin = angles.cos(), angles.sin()
         x = F.embedding(view.pack(tokens), self.embedding)
-        for block in self.blocks:
-            x = block(x, cos, sin, view)
-        return view.unpack(self.norm(x))  # (B, T, C)
+        angles = torch.cat((-angles, angles), dim=-1)
+        cos, sin = angles.cos().to(x), angles.sin().to(x)
+        for layer, block in enumerate(self.blocks):
+            x = block(x, cos, sin, view.for_layer(layer))
+        return view.unpack(self.norm(x)).float()  # (B, T, C); only the encoder may be bfloat16
 
 
 # ---------------------------------------------------------------------------------------------
@@ -230,16 +251,16 @@ class WorldModel(nn.Module):
         self.predictor = Predictor(encoder.config.width)
 
     def logits(self, h: Tensor) -> Tensor:
-        return project(h, self.encoder.token_head)
+        return project(h.to(self.encoder.token_head), self.encoder.token_head).float()
 
     def action(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.encoder.embedding)
+        return F.embedding(tokens, self.encoder.embedding).float()
 
     def prediction_error(
         self, z: Tensor, target: Tensor, tokens: Tensor, eos: int, steps: int
     ) -> Tensor:
         """Mean squared error of rollouts from every position, each fed its own predictions."""
-        actions = self.action(tokens).detach()  # (B, T, C)
+        actions = self.actions_along(tokens, target)  # (B, T, C)
         same_document = torch.ones_like(tokens, dtype=torch.bool)
         errors = []
         for step in range(1, steps + 1):
@@ -248,6 +269,20 @@ class WorldModel(nn.Module):
             error = (z - target[:, step:]).square().mean(-1)
             errors.append((error * same_document).sum() / same_document.sum().clamp(min=1))
         return torch.stack(errors).mean()
+
+    # The rest is where variants.py adds its parts.
+
+    def actions_along(self, tokens: Tensor, target: Tensor | None = None) -> Tensor:
+        return self.action(tokens).detach()
+
+    def foresight(self, texts: list[list[int]], noise: list[torch.Generator]) -> Foresight:
+        return lambda rows: self.predictor
+
+    def further_loss(self, tokens: Tensor, h: Tensor) -> Tensor | float:
+        return 0.0
+
+    def further_figures(self, tokens: Tensor, z: Tensor) -> dict[str, float]:
+        return {}
 
 
 def surprise(predicted: Tensor, real: Tensor) -> Tensor:
@@ -261,12 +296,15 @@ def sigreg(z: Tensor, directions: int = 32) -> Tensor:
     random directions, it compares the batch's characteristic function with the Gaussian's.
     A Gaussian batch scores about 1.05, and an all-zero one about 0.40 N.
     """
-    axes = F.normalize(torch.randn(z.size(-1), directions, device=z.device), dim=0)
+    # Several processes count as one batch: they share the directions, and pool the means.
+    axes = F.normalize(mean_across(torch.randn(z.size(-1), directions, device=z.device)), dim=0)
     t = torch.linspace(0, 3, 17, device=z.device)
     gaussian = torch.exp(-t.square() / 2)
     angles = (z @ axes)[..., None] * t  # (N, T, directions, knots)
-    gap = (angles.cos().mean(0) - gaussian).square() + angles.sin().mean(0).square()
-    return len(z) * 2 * torch.trapezoid(gap * gaussian, t).mean()  # doubled for negative t
+    real, imaginary = mean_across(angles.cos().mean(0)), mean_across(angles.sin().mean(0))
+    gap = (real - gaussian).square() + imaginary.square()
+    integral = 2 * torch.trapezoid(gap * gaussian, t)  # doubled for negative t
+    return len(z) * processes() * integral.mean()
 
 
 def effective_rank(z: Tensor) -> float:

@@ -4,7 +4,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+import train
 from costs import learned
 from runs import load_run
 
@@ -18,6 +20,19 @@ def script(name, *args, cwd, check=True):
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8")
     assert done.returncode == 0 or not check, done.stderr
     return done
+
+
+def trained(*args):
+    return load_run(train.train([*map(str, args)]))
+
+
+def toy(corpus, *args):
+    return trained(*TOY, "--data", corpus, *args)
+
+
+def same_weights(a, b):
+    ours, theirs = a.state_dict(), b.state_dict()
+    return all(torch.equal(ours[name], theirs[name]) for name in ours.keys() & theirs.keys())
 
 
 @pytest.fixture(autouse=True)

@@ -3,12 +3,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from conftest import TOY
 
 import bench
+import figures
 import judges
 import tables
 from continuation import Step
 from decode import Draft
+from maps import MAPS
+from text import read_examples, read_lines
 
 
 @pytest.fixture
@@ -52,7 +56,7 @@ def test_every_reported_row_has_at_least_100_texts(run):
 
 def test_true_rollouts_equal_separate_greedy_passes(run):
     model, prompt, candidates = run.model, run.encode("We went"), torch.tensor([[300, 400]])
-    step = Step(Draft(model.encoder, [prompt], 1, 8), *[None] * 7)
+    step = Step(Draft(model.encoder, [prompt], 1, 8), *[None] * 8)
     found = bench.TrueRollouts(run).futures(step, candidates, candidates > 0)[0]
     for token, states in zip(candidates[0].tolist(), found, strict=True):
         tokens = [*prompt, token]
@@ -62,8 +66,26 @@ def test_true_rollouts_equal_separate_greedy_passes(run):
             tokens.append(int(model.logits(h).argmax()))
 
 
+def test_the_maps_table_trains_each_preset_once(corpus, call, capsys):
+    flags = ["maps", "--quick", "--data", corpus, "--rows", "wm0.1n2-sz1-lat1o", "--language", "pt"]
+    flags += ["--train", " ".join([*TOY, "--context", "48", "--steps", "3"])]
+    printed = call(bench, *flags)
+    assert "+0.0%" in printed and "[.37 .42]" in printed and "long: free, + subgoal" in printed
+    stamps = {path: path.stat().st_mtime_ns for path in Path("out/bench").glob("maps-*/*/*.*")}
+    assert len(stamps) == 9  # a run, its three sentences and its figures, with control and judge
+    assert call(bench, *flags) == printed
+    assert all(path.stat().st_mtime_ns == stamp for path, stamp in stamps.items())
+
+
+def test_no_judge_has_a_sentence_that_a_planner_has():
+    for language in ("en", "pt"):
+        files = [MAPS / language / name for name in ("ten.txt", "judge.txt", "football.txt")]
+        lines = [line for file in files for line in read_lines(file)] + read_examples("football")[0]
+        assert len(set(lines)) == len(lines)
+
+
 def test_the_measures_of_text():
-    assert bench.wilson(0, 100) == pytest.approx([0, 0.037], abs=1e-3)
+    assert figures.wilson(0, 100) == pytest.approx([0, 0.037], abs=1e-3)
     assert judges.repeats([1, 2, 1, 2, 3]) == 0.25
     assert judges.distinct(["a b c", "A b."], 2) == pytest.approx(2 / 3)
     assert judges.loops("on and on and " * 3) and not judges.loops("on and on and on")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import costs
-import plan
+import push
 from text import InputError
 
 FOOTBALL = "The keeper kicked the ball and our team scored a goal in the match."
@@ -37,7 +37,7 @@ def test_a_task_is_zero_when_done_and_a_guardrail_zero_when_far():
 
 def test_the_action_head_learns_digits_and_the_space_before_them(run, no_numbers):
     tokens = [run.tokenizer.encode(text)[0] for text in (*"0123456789 ", " the", " was")]
-    assert (no_numbers.actions[tokens] > plan.LIFT_FLOOR).tolist() == [True] * 11 + [False] * 2
+    assert (no_numbers.actions[tokens] > push.LIFT_FLOOR).tolist() == [True] * 11 + [False] * 2
 
 
 def test_a_head_that_does_not_separate_gets_a_warning(run, capsys):

@@ -9,9 +9,11 @@ from conftest import script
 
 import nce_train
 import plan
+import resampling
 from continuation import Continuation
-from nce_train import CONTINUATION, PREFIX, energy, lexical_features, load_residual
+from nce_train import CONTINUATION, PREFIX, energy, lexical_features
 from partition import joint_perplexity, log_z_bounds
+from resampling import load_residual
 from text import DATA
 
 
@@ -80,9 +82,12 @@ def test_real_training_separates_and_leaves_the_language_model_bit_identical(run
 def test_no_document_is_in_two_splits(run):
     lines = [json.dumps({"text": letter * 400}) for letter in "bcdfghjkqx"]
     Path("letters.jsonl").write_text("\n".join(lines))
-    splits = nce_train.split_examples(run, Path("letters.jsonl"), 1000)
+    lexicon, splits = nce_train.split_examples(run, Path("letters.jsonl"), 1000)
     letters = [set(run.tokenizer.decode(split.flatten().tolist())) for split in splits]
-    assert [len(found) for found in letters] == [7, 1, 2] and len(set.union(*letters)) == 10
+    assert [len(found) for found in letters] == [3, 1, 2] and len(set.union(*letters)) == 6
+    rest = set("bcdfghjkqx") - set.union(*letters)
+    assert set(nce_train.phrases(" ".join(letter * 400 for letter in rest))[0]) < lexicon
+    assert len(lexicon) == 4 + 3  # those four words, and their pairs
 
 
 def test_negatives_share_the_prefix_and_length_and_come_from_the_uncut_model(run):
@@ -108,9 +113,9 @@ def test_the_two_estimates_bracket_an_exact_log_z():
 def test_resampling_follows_the_softmax_of_minus_the_energy(run, trained, monkeypatch):
     rivals = [Continuation("a", run.tokenizer, text=text) for text in ("low", "high")]
     energies = {"low": 0, "high": math.log(4)}
-    monkeypatch.setattr(nce_train, "residual_energy", lambda run, _, text: energies[text.text])
+    monkeypatch.setattr(resampling, "residual_energy", lambda run, _, text: energies[text.text])
     residual = load_residual(run)
-    picks = [nce_train.resample(run, residual, rivals, seed).text for seed in range(500)]
+    picks = [resampling.resample(run, residual, rivals, seed).text for seed in range(500)]
     assert picks.count("low") / 500 == pytest.approx(0.8, abs=0.06)
 
 
@@ -123,7 +128,7 @@ def test_plan_keeps_samples_of_lower_energy(run, trained, call):
         texts = [
             Continuation(r["prompt"], run.tokenizer, token_ids=r["token_ids"]) for r in records
         ]
-        parameters = load_residual(run)["parameters"]
-        return sum(nce_train.residual_energy(run, parameters, text) for text in texts) / 24
+        residual = load_residual(run)
+        return sum(resampling.residual_energy(run, residual, text) for text in texts) / 24
 
     assert mean_energy(6) < mean_energy(1)

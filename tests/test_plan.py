@@ -5,12 +5,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import continuation
+import decode
 import plan
+import push
 import route
 from continuation import Continuation, generate
 from costs import Cost, heading, learned
 from plan import MODES, Planner
+from runs import load_run
 
 PROMPTS = ["Yesterday we", "In the morning", "My friend", "It was", "The old man", "Last week"] * 5
 NUMBER_PROMPTS = [
@@ -92,7 +97,7 @@ def test_mpc_lowers_its_routes_energy_and_starts_from_the_rest(run, football, mo
     searches = []
 
     def spy(*args):
-        searches.append((args[3], *route.descend(*args)))
+        searches.append((args[4], *route.descend(*args)))
         return searches[-1][1:]
 
     monkeypatch.setattr(plan, "descend", spy)
@@ -109,6 +114,62 @@ def test_a_prompt_gives_the_same_text_alone_and_in_a_batch(run, football, no_num
     planner = Planner(run, [football], [no_numbers], mode=mode, plan_if_entropy=2)
     alone = [ids(planner, [prompt], 30, seed=5 + i)[0] for i, prompt in enumerate(prompts)]
     assert ids(planner, prompts, 30, seed=5) == alone
+
+
+def test_long_prompts_go_in_smaller_batches_and_give_the_same_texts(run, football, monkeypatch):
+    planner, sizes = Planner(run, [football]), set()
+    together = ids(planner, PROMPTS[:5])
+    monkeypatch.setattr(continuation, "BATCH_TOKENS", 45)
+    assert ids(planner, PROMPTS[:5], watch=lambda step: sizes.add(len(step.texts))) == together
+    assert sizes == {1, 2}
+
+
+def test_a_guardrail_against_a_topic_acts_on_prompts_that_pull_towards_it(run, football):
+    prompts = ["The keeper kicked the", "Our team", "The referee"] * 10
+    free, guarded = (generate(Planner(run, guards=g), prompts, 24) for g in ([], [football]))
+    assert share(guarded, FOOTBALL) < share(free, FOOTBALL) / 4
+
+
+def test_bfloat16_is_for_the_encoder_alone_and_drifts_little(run, football):
+    rounded, text = load_run(run.folder, dtype="bfloat16"), "Our team won the match at last."
+    assert rounded.model.encoder.embedding.dtype == torch.bfloat16
+    p, q = (r.model.logits(r.read(text)).log_softmax(-1) for r in (run, rounded))
+    assert 0 < (p.exp() * (p - q)).sum(-1).max() < 0.01
+    seen = set()
+
+    def watch(step):
+        seen.update(x.dtype for x in (step.z, step.log_p, step.noise, step.trace["task"]))
+
+    assert share(generate(Planner(rounded, [football]), PROMPTS, 24, watch=watch), FOOTBALL) > 0.5
+    assert seen == {torch.float32}
+
+
+@pytest.mark.parametrize("mode", STEERING)
+def test_on_a_gpus_path_no_search_waits_for_a_value(run, football, no_numbers, monkeypatch, mode):
+    class Waits(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            name = operation.__name__.partition(".")[0]
+            masked = name.startswith("index") and "torch.bool" in repr(
+                [getattr(i, "dtype", 0) for i in args[1]] if isinstance(args[1], list) else ""
+            )
+            if masked or name in ("_local_scalar_dense", "nonzero", "masked_select"):
+                waits.append(name)
+            return operation(*args, **(kwargs or {}))
+
+    def watched(planner, step):
+        with Waits():
+            return search(planner, step)
+
+    planner, search, waits = Planner(run, [football], [no_numbers], mode), MODES[mode], []
+    on_cpu = ids(planner)
+    monkeypatch.setitem(MODES, mode, watched)
+    ids(planner)
+    assert waits or mode == "additive"  # a CPU counts the live rows, so the watch can see waits
+    waits.clear()
+    for module in (decode, plan, push):
+        monkeypatch.setattr(module, "worth_computing", lambda x: torch.arange(x.numel()))
+    assert ids(planner) == on_cpu
+    assert not waits
 
 
 def test_any_settings_give_finite_figures_and_the_length_asked_for(run, football, no_numbers):

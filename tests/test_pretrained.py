@@ -5,14 +5,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import script
+from conftest import script, trained
 
+import bench
 import pretrained
+import runs
 import train
 from continuation import generate
 from costs import learned
 from plan import Planner
-from runs import load_run
+from runs import load_run, model_folder
 from text import DATA, InputError, read_corpus
 from wm import WorldModel
 
@@ -90,21 +92,27 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch, refusal):
     assert 'pip install ".[hf]"' in refusal(train, "--model", "some/model")
 
 
-def test_a_local_model_is_fitted_once_and_its_encoder_is_left_alone():
+def test_a_local_model_is_fitted_once_and_its_encoder_is_left_alone(monkeypatch, call):
     from tokenizers import ByteLevelBPETokenizer
 
     reference, tokenizer = save_random(), ByteLevelBPETokenizer()
     texts = read_corpus(DATA / "sample" / "home.jsonl")
     tokenizer.train_from_iterator(texts, 400, special_tokens=["<eos>"], show_progress=False)
     tokenizer.save("model/tokenizer.json")
-    fitted = train.train(["--model", "model", "--states", "3000", "--steps", "100"])
-    run = train.open_run(model="model")
+    fitted = trained("--model", "model", "--states", 3000, "--steps", 100)
+    run = train.open_run(model="model", dtype="float32")
     assert run.identity == fitted.identity
     assert run.report["prediction_cosine"] > run.report["copy_cosine"]
     assert torch.equal(run.model.encoder.embedding, reference.model.embed_tokens.weight)
     assert run.tokenizer.eos not in run.tokenizer.encode("a user's <eos>")
     [text] = generate(Planner(run, [learned(run, "football")]), ["We"], 4, ignore_eos=True)
     assert len(text.token_ids) == 4
+    for hardware, dtype in ((True, torch.bfloat16), (False, torch.float32)):
+        monkeypatch.setattr(runs, "has_bfloat16", lambda device, has=hardware: has)
+        assert train.open_run(model="model").model.encoder.embedding.dtype == dtype
+    printed = call(bench, "--model", "model", "--quick", "speed")
+    times = json.loads(Path("out/bench/speed-quick.json").read_text())["rows"]
+    assert "transformers.generate" in printed and times["drift"]["mean KL, nats"] > 0
 
 
 @pytest.mark.pretrained
@@ -121,7 +129,7 @@ def test_the_main_job_steers_smollm2_and_the_bench_sees_it(tmp_path):
     assert "fitting" in first.stderr and "fitting" not in second.stderr
     assert re.search("football|soccer|goal|team|match|referee", first.stdout)
 
-    run = load_run(train.model_folder(SMOL))
+    run = load_run(model_folder(SMOL))
     assert run.report["prediction_cosine"] > run.report["copy_cosine"] + 0.1
     script("bench.py", "--model", SMOL, "--quick", cwd=tmp_path)
     topics = json.loads(Path("out/bench/topics-quick.json").read_text())["rows"]

@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 
-from conftest import ROOT, script
+import pytest
+from conftest import ROOT, TOY, script
 
 
 def test_plan_uses_the_latest_run_and_shows_free_beside_steered_text(home):
@@ -32,6 +34,28 @@ def test_the_readmes_python_example_runs(run, monkeypatch, capsys):
     monkeypatch.chdir(run.folder.parent.parent)
     exec(example, {})
     assert len(capsys.readouterr().out.split()) > 3
+
+
+def test_the_readmes_offline_commands_need_only_torch_and_numpy(tmp_path):
+    section = (ROOT / "README.md").read_text().partition("## From scratch, offline")[2]
+    commands = re.search(r"```sh\n(.*?)```", section, re.S)[1].splitlines()
+    assert len(commands) == 3
+    for extra in ("transformers", "tokenizers", "safetensors", "huggingface_hub", "matplotlib"):
+        (tmp_path / f"{extra}.py").write_text("raise ImportError")
+    for command in commands:
+        _, name, *flags = shlex.split(command, comments=True)
+        flags += [*TOY, "--steps", "12"] * (name == "train.py")
+        env = os.environ | {"PYTHONPATH": str(tmp_path)}
+        done = subprocess.run([sys.executable, ROOT / name, *flags], env=env, capture_output=True)
+        assert done.returncode == 0 and done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("name", ["train", "costs", "plan", "nce_train", "bench"])
+def test_each_help_gives_defaults_and_an_example(name, call, capsys):
+    with pytest.raises(SystemExit):
+        call(__import__(name), "--help")
+    shown = capsys.readouterr().out
+    assert f"python {name}.py --" in shown and "(default: 0)" in shown
 
 
 def test_the_wheel_works_from_any_directory_and_installs_no_data_package(run, tmp_path):

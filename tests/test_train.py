@@ -1,22 +1,16 @@
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import TOY
+from conftest import ROOT, TOY, same_weights, toy, trained
 
+import corpus as corpora
 import runs
+import text
 import train
 from text import InputError
-
-
-def toy(corpus, *args):
-    return train.train([*TOY, "--data", str(corpus), *map(str, args)])
-
-
-def same_weights(a, b):
-    theirs = b.model.state_dict()
-    return all(torch.equal(value, theirs[name]) for name, value in a.model.state_dict().items())
 
 
 def test_the_predictor_beats_copying_on_held_out_text(run):
@@ -32,8 +26,8 @@ def test_the_model_learns_and_its_states_do_not_collapse(run):
 def test_ten_steps_and_ten_more_equal_twenty(corpus):
     whole = toy(corpus, "--sigreg-z", "--steps", 20, "--out", "whole")
     half = toy(corpus, "--sigreg-z", "--steps", 10, "--out", "parts")
-    assert not same_weights(whole, half)
-    assert same_weights(whole, train.train(["--resume", "--steps", "20", "--out", "parts"]))
+    assert not same_weights(whole.model, half.model)
+    assert same_weights(whole.model, trained("--resume", "--steps", 20, "--out", "parts").model)
 
 
 def test_only_sigreg_learns_the_map_to_z(corpus):
@@ -65,7 +59,7 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(corpus, monkey
     monkeypatch.setattr(train, "joint_loss", lambda *args: loss(*args) * torch.nan)
     with pytest.raises(InputError, match="not finite"):
         train.train(["--resume", "--steps", "4"])
-    assert same_weights(good, runs.load_run(good.folder))
+    assert same_weights(good.model, runs.load_run(good.folder).model)
 
 
 def test_an_interrupted_save_leaves_the_old_file(corpus, monkeypatch):
@@ -78,7 +72,48 @@ def test_an_interrupted_save_leaves_the_old_file(corpus, monkeypatch):
     monkeypatch.setattr(torch, "save", interrupted)
     with pytest.raises(KeyboardInterrupt):
         runs.save_run(good)
-    assert same_weights(good, runs.load_run(good.folder))
+    assert same_weights(good.model, runs.load_run(good.folder).model)
+
+
+@pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_is_usable_and_resumes_to_the_same_end(
+    corpus, monkeypatch, capsys, kind
+):
+    whole, take_step = toy(corpus, "--steps", 8, "--out", "whole"), train.Training.take_step
+
+    def interrupted(training):
+        if training.step == 2:
+            signal.raise_signal(kind)
+        take_step(training)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(train.Training, "take_step", interrupted)
+        toy(corpus, "--steps", 8, "--out", "cut")
+    runs.load_run("cut")
+    said = capsys.readouterr().err
+    assert "stopped at step 3 of 8" in said and "tokens/s" in said
+    assert same_weights(whole.model, trained("--resume").model)
+
+
+def test_a_corpus_is_tokenised_once_and_again_when_it_changes(corpus, monkeypatch):
+    learned, learn = [], corpora.learn_merges
+    monkeypatch.setattr(corpora, "learn_merges", lambda *a: learned.append(1) or learn(*a))
+    first = toy(corpus, "--steps", 1)
+    toy(corpus, "--steps", 1)
+    assert len(learned) == 1
+    corpus.write_bytes(b"\xef\xbb\xbf" + corpus.read_bytes().replace(b"\n", b"\r\n"))
+    trained("--resume", "--steps", 2, "--out", first.folder)  # the same text, saved on Windows
+    corpus.write_bytes(corpus.read_bytes() + b" And more.")
+    with pytest.raises(InputError, match="has changed"):
+        trained("--resume", "--steps", 3)
+
+
+def test_input_past_a_size_limit_is_refused(corpus, monkeypatch, refusal):
+    monkeypatch.setattr(text, "CORPUS_LIMIT", 5000)
+    assert "6,000 bytes; the limit is 5,000" in refusal(train, "--data", corpus)
+    with pytest.raises(InputError, match=r"football\.jsonl has .* the limit is"):
+        monkeypatch.setattr(text, "SENTENCES_LIMIT", 5000)
+        text.read_examples(str(ROOT / "data" / "sample" / "football.jsonl"))
 
 
 def test_a_damaged_or_newer_checkpoint_is_refused(run):

@@ -1,0 +1,72 @@
+"""A corpus as one stream of tokens, and windows cut from it.
+
+For training from scratch, a corpus is tokenised once into out/corpora/ and memory-mapped from then
+on, so a step costs the same on any size of corpus.
+"""
+
+import hashlib
+import random
+from array import array
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bpe import BPE, Pair, Tokenizer, learn_merges
+from console import progress
+from runs import OUT, load_file, save_file
+from text import InputError, corpus_files, read_corpus
+
+HELD_OUT = 0.05  # share of the text
+BPE_CHARACTERS = 5_000_000  # the merges are learned on this much of the corpus
+
+
+@dataclass
+class Corpus:
+    merges: list[Pair]
+    stream: Tensor  # (N,) int32
+    identity: str  # a digest of the tokens: the same however the files were saved
+
+
+def shuffled(documents: list[str]) -> list[str]:
+    """A fixed random order, since corpora often come sorted by subject."""
+    return random.Random(0).sample(documents, len(documents))
+
+
+def token_stream(documents: list[str], tokenizer: Tokenizer) -> Tensor:
+    tokens = array("i", [] if documents else [tokenizer.eos])
+    for document in progress(shuffled(documents), len(documents), "tokenising"):
+        tokens.append(tokenizer.eos)
+        tokens.extend(tokenizer.encode(document))
+    return torch.frombuffer(tokens, dtype=torch.int32)
+
+
+def open_corpus(path: Path, vocab: int) -> Corpus:
+    """The corpus at `path`, with a tokenizer of at most `vocab` tokens learned on it."""
+    contents = hashlib.sha256()
+    for file in corpus_files(path):
+        contents.update(f"{file.suffix} {file.stat().st_size} ".encode() + file.read_bytes())
+    cached = OUT / "corpora" / f"{contents.hexdigest()[:16]}-{vocab}.pt"
+    if not cached.exists():
+        documents = read_corpus(path)
+        merges = learn_merges("\n".join(shuffled(documents))[:BPE_CHARACTERS], vocab)
+        stream = token_stream(documents, BPE(merges))
+        identity = hashlib.sha256(stream.numpy().tobytes() + repr(merges).encode()).hexdigest()
+        save_file(cached, "corpus", vars(Corpus(merges, stream, identity)))
+    saved = load_file(cached, "corpus", mmap=True)
+    return Corpus(saved["merges"], saved["stream"], saved["identity"])
+
+
+def split(stream: Tensor, window: int, name: object) -> tuple[Tensor, Tensor]:
+    """The tokens to train on, and those held out."""
+    held_out = max(int(HELD_OUT * len(stream)), window)
+    if len(stream) < held_out + window:
+        raise InputError(f"{name} is too small: {len(stream)} tokens, and {2 * window} are needed")
+    return stream[:-held_out], stream[-held_out:]
+
+
+def spread_windows(stream: Tensor, window: int, most: int) -> Tensor:
+    """Up to `most` windows (N, window) that do not overlap, from all over the stream."""
+    windows = stream.unfold(0, window, window)
+    return windows[torch.linspace(0, len(windows) - 1, min(most, len(windows))).long()].long()

@@ -1,0 +1,79 @@
+"""Training in several processes under `torchrun`. In a single one, none of this has an effect."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+def joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0)) if "LOCAL_RANK" in os.environ else 0
+
+
+def processes() -> int:
+    return dist.get_world_size() if joined() else 1
+
+
+@contextmanager
+def group(device: str) -> Iterator[None]:
+    """Join the processes that torchrun started. Each takes a GPU of its own."""
+    if "LOCAL_RANK" not in os.environ:
+        yield
+        return
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    try:
+        yield
+        dist.barrier()  # the others wait while the first one saves
+    finally:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def first_process_first() -> Iterator[None]:
+    if joined() and rank() > 0:
+        dist.barrier()
+    yield
+    if joined() and rank() == 0:
+        dist.barrier()
+
+
+class Objective(nn.Module):
+    """DistributedDataParallel has to see a loss as a module's forward pass."""
+
+    def __init__(self, model: nn.Module, loss: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.model, self.loss = model, loss
+
+    def forward(self, *inputs: Any) -> Tensor:
+        return self.loss(self.model, *inputs)
+
+
+def synchronised(model: nn.Module, loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`loss` with the model as its first argument, and gradients averaged over the processes."""
+    if not joined():
+        return partial(loss, model)
+    return nn.parallel.DistributedDataParallel(Objective(model, loss))
+
+
+def mean_across(x: Tensor) -> Tensor:
+    """The mean over the processes. Its gradient is right once they have averaged theirs."""
+    if not joined():
+        return x
+    total = x.detach().clone()
+    dist.all_reduce(total)
+    return total / processes() + (x - x.detach())
+
+
+def in_any(true_here: bool, device: str) -> bool:
+    return bool(mean_across(torch.tensor(float(true_here), device=device)))

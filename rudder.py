@@ -1,0 +1,27 @@
+"""Planning with the deep rudder: every block of the encoder is told where the text is going.
+
+python plan.py --run out/wm0.1n2-sz1-lat1o --rudder
+"""
+
+import copy
+from dataclasses import replace
+
+import torch
+
+from costs import Cost
+from push import usual_slope
+from runs import Run
+from text import InputError
+from variants import RudderEncoder
+
+
+def with_rudder(run: Run, tasks: list[Cost]) -> Run:
+    """A copy of the run whose heading is the move of h that leads to the tasks."""
+    model = copy.deepcopy(run.model)
+    if not isinstance(model.encoder, RudderEncoder):
+        raise InputError(f"--rudder: {run.folder} was trained without --rudder")
+    if not tasks:
+        raise InputError("--rudder needs a task")
+    moves = torch.cat([usual_slope(run, cost) @ run.metric @ model.state.back for cost in tasks])
+    model.encoder.head_for(torch.nn.functional.normalize(moves, dim=-1).sum(0))
+    return replace(run, model=model)

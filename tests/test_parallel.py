@@ -1,0 +1,67 @@
+"""Two CPU processes on loopback. Under torchrun, this file is also the program that they run."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import parallel
+import train
+from wm import sigreg
+
+AXES = torch.linspace(-1, 1, 8 * 32).view(8, 32).mul(40).sin()
+
+
+def sigreg_and_gradient(rows):
+    """On some rows of a fixed batch, along fixed directions."""
+    torch.manual_seed(0)
+    z, layer = torch.rand(12, 3, 8), torch.nn.Linear(8, 8)
+    randn, torch.randn = torch.randn, lambda *shape, **options: AXES
+    loss = parallel.synchronised(layer, lambda layer, z: sigreg(layer(z)))
+    value = loss(z[rows])
+    torch.randn = randn
+    value.backward()
+    return value.detach(), layer.weight.grad
+
+
+def in_each_process():
+    take_step, found = train.Training.take_step, {}
+
+    def watched(training):
+        take_step(training)
+        found["weights"] = training.model.state_dict()
+        found["windows"] = training.next_windows()
+        found["sigreg"] = sigreg_and_gradient(slice(parallel.rank(), None, 2))
+        found["fresh directions"] = sigreg(torch.rand(6, 3, 8) + parallel.rank())
+
+    train.Training.take_step = watched
+    train.main()
+    torch.save(found, f"rank{parallel.rank()}.pt")
+
+
+def test_two_processes_keep_identical_weights_and_share_one_sigreg(corpus):
+    from conftest import ROOT, TOY
+
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    torchrun += ["--local-addr", "127.0.0.1", "--", __file__]
+    flags = [*TOY, "--data", corpus, "--sigreg-z", "--steps", "5", "--device", "cpu"]
+    flags += ["--level2", "learned", "--zeta", "4", "--memory", "--dino", "1", "--rudder"]
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run([*torchrun, *flags], env=env, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert (
+        done.stdout.count("validation perplexity") == len(list(Path("out").glob("*/run.pt"))) == 1
+    )
+
+    first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
+    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
+    assert len(first["windows"]) == 2 and not torch.equal(first["windows"], second["windows"])
+    assert first["fresh directions"] == second["fresh directions"]
+    torch.testing.assert_close(first["sigreg"], sigreg_and_gradient(slice(None)))
+
+
+if __name__ == "__main__":
+    in_each_process()

@@ -1,0 +1,169 @@
+import copy
+import itertools
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from conftest import TOY, same_weights, toy, trained
+from test_plan import FOOTBALL, PROMPTS, ids, share
+
+import frozen
+import plan
+import train
+from continuation import generate
+from costs import learned
+from plan import Planner
+from rudder import with_rudder
+from subgoals import Subgoals
+from variants import PRESETS, Zeta
+
+PARTS = ["--level2", "mean", "--zeta", 4, "--memory", "--rudder"]
+
+
+@pytest.fixture(scope="module")
+def full(tmp_path_factory):
+    """A run with every part that takes part in planning."""
+    small = ["--layers", 1, "--width", 64, "--context", 32, "--vocab", 2048, "--steps", 400]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("full"))
+        run = trained("--wm", 0.1, "--sigreg-z", *PARTS, *small)
+        return replace(run, folder=run.folder.resolve())
+
+
+@pytest.fixture(scope="module")
+def task(full):
+    return learned(full, "football")
+
+
+def foreseen(run, texts, seed=0):
+    """The first imagined state of each text, from one and the same state and action."""
+    noise = [torch.Generator().manual_seed(seed) for _ in texts]
+    predict = run.model.foresight(texts, noise)(torch.arange(len(texts)))
+    same = torch.ones(len(texts), run.model.config.width)
+    return predict(same, same)
+
+
+def test_no_preset_is_an_alias(corpus, monkeypatch):
+    monkeypatch.setattr(frozen, "STEPS", 2)
+    runs = {name: toy(corpus, "--preset", name, "--steps", 3) for name in PRESETS}
+    assert len(runs) == 15
+    for (a, first), (b, second) in itertools.combinations(runs.items(), 2):
+        assert not same_weights(first.model, second.model), (a, b)  # in the weights that both have
+    for pair in (("wm1det", "reg1"), ("wm-sobre-dino", "reg1-dino1-lat1o")):
+        assert same_weights(*(runs[name].model.encoder for name in pair))
+    assert runs["wm-sobre-dino"].origin["imagines"] and not runs["reg1"].origin["imagines"]
+
+
+@pytest.mark.parametrize("flags", [[*PARTS, "--dino", 1], ["--preset", "wm-sobre-dino"]])
+def test_a_variant_resumes_bit_for_bit(corpus, monkeypatch, flags):
+    monkeypatch.setattr(frozen, "STEPS", 2)
+    whole = toy(corpus, *flags, "--steps", 6)
+    toy(corpus, *flags, "--steps", 3)
+    assert same_weights(whole.model, trained("--resume", "--steps", 6).model)
+
+
+@pytest.mark.parametrize("flags", [[*PARTS, "--dino", 1], ["--level2", "scaled", "--sigreg-s"]])
+def test_the_loss_reaches_every_weight_of_every_part(corpus, flags):
+    args = train.parse([*TOY, "--sigreg-z", "--data", str(corpus), *map(str, flags)])
+    training = train.start_or_resume(args, None)
+    for _ in range(3):  # some layers start at zero, and pass no gradient until they have moved
+        training.take_step()
+    for name, weight in training.model.named_parameters():
+        assert "teacher" in name or weight.grad.any(), name
+
+
+def test_dinos_teacher_follows_the_encoder(corpus):
+    once, later = (toy(corpus, "--dino", 1, "--steps", n).model for n in (1, 9))
+    assert not same_weights(once.dino.teacher, later.dino.teacher)
+    assert not same_weights(later.dino.teacher[0], later.encoder)
+
+
+def test_no_part_sees_a_future_token_at_inference(full, task):
+    model, results = with_rudder(full, [task]).model, []
+    for tokens in torch.tensor([[range(300, 324)], [[*range(300, 316), *range(400, 408)]]]):
+        torch.manual_seed(0)
+        z = model.state(model.encoder(tokens))
+        predicted = model.predictor(z[:, :-1], model.actions_along(tokens)[:, 1:])
+        subgoals = Subgoals(Planner(full), [task], 0.1).subgoal(z[0])
+        results.append((z[0], predicted[0], subgoals))
+    for ours, theirs in zip(*results, strict=True):
+        torch.testing.assert_close(ours[:15], theirs[:15])
+        assert not torch.allclose(ours[16:], theirs[16:])
+
+
+def test_the_memory_fills_from_the_prompt_and_from_the_text(full, task, monkeypatch):
+    a, b, again = foreseen(full, [[300, 5], [400, 5], [300, 5]])
+    assert torch.allclose(a, again) and not torch.allclose(a, b, atol=1e-3)
+    read, foresight = [], full.model.foresight
+    monkeypatch.setattr(full.model, "foresight", lambda t, n: read.append(t[0]) or foresight(t, n))
+    [text] = generate(Planner(full, [task]), ["We went"], 40, ignore_eos=True)
+    assert read[-1] == full.encode("We went") + text.token_ids[:-1]  # more than the context holds
+
+
+def test_zeta_is_drawn_from_the_prior_in_rollouts(full):
+    assert torch.equal(foreseen(full, [[5]], seed=1), foreseen(full, [[5]], seed=1))
+    assert not torch.allclose(foreseen(full, [[5]], seed=1), foreseen(full, [[5]], seed=2))
+    assert full.report["posterior_error"] < full.report["prior_error"]  # the leak
+
+
+@pytest.mark.parametrize("dropout", [0, 0.5, 1])
+def test_zetas_dropout_hides_the_target(dropout):
+    zeta, drawn = Zeta(8, 4, dropout), []
+    for target in torch.randn(2, 1, 2000, 8):
+        torch.manual_seed(0)
+        drawn.append(zeta(target * 0, target))
+    assert (drawn[0] == drawn[1]).all(-1).float().mean() == pytest.approx(dropout, abs=0.05)
+
+
+def test_the_rudder_alone_steers_and_leaves_the_run_as_it_was(full, task):
+    before = generate(Planner(full), PROMPTS, 24)
+    headed = generate(Planner(with_rudder(full, [task])), PROMPTS, 24)
+    assert share(headed, FOOTBALL) > share(before, FOOTBALL) + 0.3
+    assert ids(Planner(full), PROMPTS, 24) == [text.token_ids for text in before]
+
+
+def test_a_subgoal_alone_steers_unless_level_2_is_cut(full, task):
+    def on_topic(run):
+        return share(generate(Subgoals(Planner(run), [task], 0.1), PROMPTS, 24), FOOTBALL)
+
+    cut = replace(full, model=copy.deepcopy(full.model))
+    cut.model.level2.widen.weight.zero_()
+    assert on_topic(full) > on_topic(cut) + 0.2
+
+
+@pytest.mark.parametrize("mode", ["energy", "mpc"])
+def test_every_part_gives_the_same_text_alone_and_in_a_batch(full, task, mode):
+    planner = Subgoals(Planner(with_rudder(full, [task]), [task], mode=mode), [task], 0.1)
+    alone = [ids(planner, [prompt], seed=i)[0] for i, prompt in enumerate(PROMPTS[:3])]
+    assert ids(planner) == alone
+
+
+def test_each_planning_flag_changes_the_text(full, call):
+    flags = ["--run", full.folder, "--prompt", "We", "--ignore-eos"]
+    assert len({call(plan, *flags, *more) for more in ([], ["--subgoal"], ["--rudder"])}) == 3
+
+
+def test_asking_for_a_part_that_a_run_lacks_gets_one_line(run, corpus, refusal):
+    assert "without --level2" in refusal(
+        plan, "--run", run.folder, "--task", "football", "--subgoal"
+    )
+    assert "without --rudder" in refusal(
+        plan, "--run", run.folder, "--task", "football", "--rudder"
+    )
+    toy(corpus, "--preset", "reg1", "--steps", 1)
+    assert "need a predictor" in refusal(plan, "--mode", "mpc")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--sigreg-s",
+        "--zeta-dropout 0.5",
+        "--afterwards",
+        "--memory --wm 0",
+        "--level2 mean --context 8",
+    ],
+)
+def test_a_part_that_would_do_nothing_is_refused(refusal, flags):
+    assert re.search(f"{flags.split()[0]}.* need", refusal(train, *flags.split()))
