@@ -9,7 +9,6 @@ are kept, so a command that was interrupted carries on where it stopped.
 """
 
 import argparse
-import copy
 import json
 import math
 from dataclasses import fields, replace
@@ -41,13 +40,14 @@ from maps import MAPS, maps
 from partition import joint_perplexity
 from plan import Planner
 from pretrained import require
+from products import pack
 from resampling import load_residual, resample
 from runs import OUT, Run, digest, load_run
 from speed import scaling, speed
 from tables import TABLES, Case, Method, Setting, Table
 from text import DATA, HERE, InputError, read_corpus, read_examples
 from train import open_run
-from wm import View
+from wm import View, WorldModel
 
 QUICK_PROMPTS = 5
 QUICK_CASES = 2
@@ -78,11 +78,13 @@ class TrueRollouts(Planner):
 
 
 def with_untrained_predictor(run: Run) -> Run:
-    model = copy.deepcopy(run.model, memo={id(run.model.encoder): run.model.encoder})
     torch.manual_seed(0)
+    model = WorldModel(run.model.encoder)
+    model.state, model.packed_head = run.model.state, run.model.packed_head
     for layer in model.predictor.children():
         assert isinstance(layer, nn.Linear)
         layer.reset_parameters()
+    pack(model.requires_grad_(False).to(run.device).predictor, differentiable=True)
     return replace(run, model=model)
 
 

@@ -18,6 +18,7 @@ from text import InputError
 
 Item = TypeVar("Item")
 PROGRESS_SECONDS = 5
+DTYPES = ("auto", "float32", "bfloat16")
 
 
 class Help(argparse.RawDescriptionHelpFormatter):
@@ -39,8 +40,7 @@ class Parser(argparse.ArgumentParser):
         either.add_argument("--run", metavar="DIR", help="a run's folder (default: the latest run)")
         either.add_argument("--model", metavar="NAME", help="a pretrained model: hub name, folder")
         auto = "auto is bfloat16 for a pretrained model, on hardware that has it"
-        dtypes = ("auto", "float32", "bfloat16")
-        self.add_argument("--dtype", choices=dtypes, default="auto", help=f"the encoder's; {auto}")
+        self.add_argument("--dtype", choices=DTYPES, default="auto", help=f"the encoder's; {auto}")
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}\n")

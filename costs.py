@@ -26,10 +26,11 @@ from torch import Tensor
 
 from console import Parser, guarded, number, say
 from decode import collect, sample
+from products import project
 from runs import Run, digest, load_file, save_file
 from text import InputError, read_examples, read_texts, tidy
 from train import open_run
-from wm import Head, project
+from wm import Head
 
 TARGET = 0.65  # closeness at which a task is done: higher is surer of the topic, and less fluent
 MARGIN = 0.4  # ordinary text scatters around zero; without a margin a guardrail would push on it

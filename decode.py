@@ -71,6 +71,7 @@ class Draft:
             indices = None
         return View(positions, mask[:, None], self.cache, indices)
 
+    @torch.inference_mode()  # which makes each of its many small operations cheaper
     def peek(self, candidates: Tensor, live: Tensor | None = None) -> Tensor:
         """The state (B, K, C) after each candidate (B, K). Only the `live` ones are computed."""
         self.tried = candidates if live is None else candidates.where(live, -1)

@@ -17,7 +17,7 @@ from text import DATA, read_corpus
 
 Record = dict[str, Any]
 # A kept result is used again only while these files, which decide what is written, stay the same.
-PLANNING = "wm decode runs costs continuation push route plan variants subgoals rudder"
+PLANNING = "products wm decode runs costs continuation push route plan variants subgoals rudder"
 WRITERS = [f"{name}.py" for name in PLANNING.split()]
 
 

@@ -76,6 +76,7 @@ def fit_pretrained(args: argparse.Namespace, folder: Path) -> None:
     say(f"{folder}: fitting a world model on {args.model}, on {args.device}")
     torch.manual_seed(args.seed)
     model = WorldModel(encoder).to(args.device)
+    model.pack_encoder()
     tokens, h = gather_states(model, tokenizer, args)
     cut = len(h) - math.ceil(HELD_OUT * len(h))
     fit_world_model(model, tokens[:cut], h[:cut], tokenizer.eos, args.steps or STEPS)

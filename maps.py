@@ -32,7 +32,10 @@ from variants import PRESETS
 
 MAPS = DATA / "bench" / "maps"
 CONTROL, JUDGE = "reg1", "reg1-lat1o"
-RESEEDED = (CONTROL, "wm1-sz1")  # trained with three seeds, to size the noise
+# The presets, then two maps of our own, then further seeds that size the noise.
+ROWS = {name: f"--preset {name}" for name in PRESETS}
+ROWS |= {"wm0.01-sz1": "--wm 0.01 --sigreg-z", "anchored": "--preset wm1n2e-sz1-ss1 --anchor"}
+RESEEDED = (CONTROL, "wm1-sz1", "wm0.01-sz1")
 TEXTS = 100
 LONG, JUDGED = 96, 32  # tokens of a long text, and the last so many that are judged
 
@@ -178,13 +181,13 @@ def maps(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     home = (
         args.out / f"maps-{args.data.stem}-{digest((args.data.resolve(), args.train, args.seed))}"
     )
-    wanted = {name: (name, args.seed) for name in PRESETS}
+    wanted = {name: (name, args.seed) for name in ROWS}
     wanted |= {f"{n}, seed {args.seed + i}": (n, args.seed + i) for n in RESEEDED for i in (1, 2)}
     folders = {}
-    for label, (preset, seed) in wanted.items():
+    for label, (name, seed) in wanted.items():
         if not args.rows or label in (CONTROL, JUDGE, *args.rows):
-            folder = folders[label] = home / f"{preset}-{seed}"
-            flags = ["--preset", preset, "--seed", seed, "--data", args.data, "--out", folder]
+            folder = folders[label] = home / f"{name}-{seed}"
+            flags = [*ROWS[name].split(), "--seed", seed, "--data", args.data, "--out", folder]
             flags += ["--device", args.device, *shlex.split(args.train)]
             train([*map(str, flags), *["--resume"] * (folder / "run.pt").exists()])
 

@@ -15,13 +15,13 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from console import Parser, guarded, number, say
 from continuation import Step
 from costs import Cost, check_names, heading, learned
 from decode import worth_computing
+from products import project
 from push import GAMMA, PUSH, VETO, above_floor, permitted, pushed, usual_lifts
 from route import descend
 from rudder import with_rudder
@@ -106,11 +106,11 @@ class Planner:
 
     def imagine(self, predict: Predict, z: Tensor) -> Tensor:
         """z (N, C) and the `horizon` states after it (N, S, C). Actions are expected tokens."""
-        token_head, embeddings = self.run.commonest
+        weight, bias, embeddings = self.run.commonest
         states = [z]
         for _ in range(self.horizon if self.imagined else 0):
-            h = self.run.model.state.to_h(states[-1].detach())
-            states.append(predict(states[-1], F.linear(h, token_head).softmax(-1) @ embeddings))
+            p = project(states[-1].detach(), weight, bias).softmax(-1)
+            states.append(predict(states[-1], project(p, embeddings)))
         return torch.stack(states, dim=1)
 
     def futures(self, step: Step, candidates: Tensor, live: Tensor) -> Tensor:

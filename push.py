@@ -20,6 +20,7 @@ from torch import Tensor
 from continuation import Step
 from costs import COMMON, Cost, lift
 from decode import worth_computing
+from products import packed
 from runs import Run
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ def usual_lifts(run: Run, cost: Cost) -> tuple[Tensor, Tensor, Tensor]:
     """A cost's lifts (V,) on ordinary text, their top tokens, and those rows of the token head."""
     lifts = lift(run, usual_slope(run, cost) @ run.metric)[0]
     tokens = lifts.topk(min(SHORTLIST, len(lifts))).indices
-    return lifts, tokens, run.model.encoder.token_head[tokens].float()
+    return lifts, tokens, packed(run.model.encoder.token_head[tokens].float())
 
 
 def usual_slope(run: Run, cost: Cost) -> Tensor:

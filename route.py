@@ -18,7 +18,7 @@ from torch import Tensor
 from runs import Run
 from wm import Predict
 
-ITERATIONS = 3  # few, because each search starts from what the last one left
+ITERATIONS = 2  # few, because each search starts from what the last one left
 SHORTLIST = 256  # tokens that a relaxed action is made of
 
 

@@ -14,6 +14,8 @@ from runs import Run
 from text import InputError
 from variants import RudderEncoder
 
+GAIN = 2  # times a heading's size in training: more steers harder, and reads worse
+
 
 def with_rudder(run: Run, tasks: list[Cost]) -> Run:
     """A copy of the run whose heading is the move of h that leads to the tasks."""
@@ -23,5 +25,5 @@ def with_rudder(run: Run, tasks: list[Cost]) -> Run:
     if not tasks:
         raise InputError("--rudder needs a task")
     moves = torch.cat([usual_slope(run, cost) @ run.metric @ model.state.back for cost in tasks])
-    model.encoder.head_for(torch.nn.functional.normalize(moves, dim=-1).sum(0))
+    model.encoder.head_for(torch.nn.functional.normalize(moves, dim=-1).sum(0), GAIN)
     return replace(run, model=model)

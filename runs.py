@@ -21,6 +21,7 @@ from torch import Tensor
 import pretrained
 from bpe import BPE, Tokenizer
 from console import has_bfloat16, say
+from products import pack, packed
 from text import InputError
 from variants import build
 from wm import Config, WorldModel, whitener
@@ -65,9 +66,7 @@ class Run:
     folder: Path
     model: WorldModel
     tokenizer: Tokenizer
-    origin: dict[
-        str, Any
-    ]  # the BPE's merges and the model's parts, or a pretrained model's name and folder
+    origin: dict[str, Any]  # the BPE's merges and the parts, or a pretrained model's name
     background: Tensor  # (N, C) the encoder's states h on ordinary text: every head's negatives
     frequency: Tensor  # (V,) each token's mean probability on that text
     report: dict[str, float]
@@ -96,10 +95,12 @@ class Run:
         return self.frequency @ self.model.encoder.token_head.float()
 
     @cached_property
-    def commonest(self) -> tuple[Tensor, Tensor]:
-        """The token head's rows, and the embeddings, of the tokens that imagined actions mix."""
-        tokens = self.frequency.argsort(descending=True)[:COMMONEST]
-        return self.model.encoder.token_head[tokens].float(), self.model.action(tokens)
+    def commonest(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For the tokens that imagined actions mix: the map from z to logits, and embeddings."""
+        tokens, state = self.frequency.argsort(descending=True)[:COMMONEST], self.model.state
+        head = self.model.encoder.token_head[tokens].float()
+        bias = head @ state.to_h(torch.zeros_like(state.z_mean))
+        return packed(head @ state.back.T), bias, packed(self.model.action(tokens).T.contiguous())
 
     @cached_property
     def silent(self) -> Tensor:
@@ -173,6 +174,9 @@ def load_run(folder: str | Path, device: str = "cpu", dtype: str = "float32") ->
     # Only the encoder: states, heads, energies and sampling stay in float32.
     halves = dtype == "auto" and "name" in origin and has_bfloat16(torch.device(device))
     model.encoder.to(torch.bfloat16 if halves or dtype == "bfloat16" else torch.float32)
+    if "name" in origin:
+        model.pack_encoder()
+        pack(model.predictor, differentiable=True)
     background, frequency = saved["background"].float().to(device), saved["frequency"].to(device)
     report, identity = saved["report"], saved["identity"]
     return Run(folder, model, tokenizer, origin, background, frequency, report, identity)

@@ -1,24 +1,25 @@
 """Planning with level 2: it chooses where the next chunk of text should be, and level 1 follows.
 
-    subgoal = the z(m) of lowest  task(z(m)) + gamma * |m|^2 / (2 * CHUNK)
+    subgoal = z(m), for the macro-action m of a given length that comes closest to the tasks
 
-m is a macro-action and z(m) is where level 2 expects it to lead. Macro-actions are Gaussian, so
-the second term is the usual implausibility, for each token.
+z(m) is where level 2 expects m to lead. Macro-actions are Gaussian, so those of one length are
+equally plausible.
 
     python plan.py --run out/wm1n2-sz1 --subgoal
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from continuation import Chooser, Step
 from costs import COMMON, Cost, lift
-from push import PUSH, above_floor, tilt_within
+from push import PUSH, above_floor, slope, tilt_within
 from text import InputError
-from variants import CHUNK, MACRO, Variant
+from variants import MACRO, Variant
 
-TRIED = 256  # macro-actions at each step
-SPREAD = 1.5  # of those, in standard deviations: a new subject is an unusual macro-action
+LENGTH = 2 * MACRO**0.5  # twice the usual: a new subject is an unusual macro-action
+ITERATIONS = 2
 
 
 class Subgoals:
@@ -33,16 +34,24 @@ class Subgoals:
         if not tasks:
             raise InputError("--subgoal needs a task")
         self.level2 = self.run.model.level2
-        macros = torch.randn(TRIED, MACRO, generator=torch.Generator().manual_seed(0))
-        self.macros = SPREAD * macros.to(self.run.device)
+        self.unwhitening = self.run.whitening.cpu().inverse().to(self.run.device)
 
     def subgoal(self, gist: Tensor) -> Tensor:
         """From the texts' recent states (B, C), the best next chunk's (B, C)."""
-        s = self.level2.abstract(gist)[:, None].expand(-1, TRIED, -1)
-        z = self.level2.readout(self.level2(s, self.macros.expand(len(s), -1, -1)))
-        implausibility = self.macros.square().sum(-1) / (2 * CHUNK)
-        energy = sum((cost.task(z) for cost in self.tasks), self.gamma * implausibility)
-        return z.take_along_dim(energy.argmin(1)[:, None, None], dim=1)[:, 0]
+        centre = self.run.model.state.z_mean
+        s = self.level2.abstract((gist - centre) @ self.run.whitening)
+
+        def outcome(macro: Tensor) -> Tensor:
+            return centre + self.level2.readout(self.level2(s, macro)) @ self.unwhitening
+
+        def closeness(macro: Tensor) -> Tensor:
+            return torch.stack([cost.closeness(outcome(macro)) for cost in self.tasks])
+
+        macro = s.new_zeros(len(s), MACRO)
+        for _ in range(ITERATIONS):
+            macro = macro / 2 + LENGTH * F.normalize(slope(closeness, macro), dim=-1)
+            macro = LENGTH * F.normalize(macro, dim=-1)
+        return outcome(macro)
 
     def choose(self, step: Step) -> Tensor:
         centre = self.run.model.state.z_mean

@@ -26,7 +26,16 @@ from torch import Tensor
 import frozen
 import parallel
 from bpe import BPE
-from console import Parser, deferred_interrupts, guarded, number, progress, say
+from console import (
+    DTYPES,
+    Parser,
+    deferred_interrupts,
+    guarded,
+    has_bfloat16,
+    number,
+    progress,
+    say,
+)
 from corpus import Corpus, open_corpus, split, spread_windows
 from muon import Muon
 from runs import OUT, Run, latest_run, load_file, load_run, model_folder, save_run
@@ -43,20 +52,26 @@ FIRST_SAVE, SAVE_EVERY = 10, 200
 AVERAGE_OVER = 0.1  # about this share of the steps so far
 # The flags that define a training run, which --resume takes from the run itself.
 RECIPE = ("wm", "sigreg_z", "detach", "afterwards", "parts", "data", "seed", "batch", "lr")
-SIZES = ("layers", "width", "context", "vocab")
+SIZES = ("layers", "width", "context", "vocab", "dtype")
 
 
 def joint_loss(model: WorldModel, windows: Tensor, eos: int, args: argparse.Namespace) -> Tensor:
     tokens, following = windows[:, :-1], windows[:, 1:]  # (B, T)
-    h = model.encoder(tokens)
-    loss = F.cross_entropy(model.logits(h).flatten(0, 1), following.flatten())
+    halves = torch.autocast(windows.device.type, torch.bfloat16, args.dtype == "bfloat16")
+    with halves:  # only the products are rounded; weights, states and losses stay in float32
+        h = model.encoder(tokens)
+        logits = model.logits(h)
+    loss = F.cross_entropy(logits.flatten(0, 1), following.flatten())
     if args.wm:
         z = model.state(h.detach() if args.detach else h)
-        world = model.prediction_error(z, z if args.sigreg_z else z.detach(), tokens, eos, ROLLOUT)
+        target = z if args.sigreg_z else z.detach()
+        with halves:
+            world = model.prediction_error(z, target, tokens, eos, ROLLOUT)
         if args.sigreg_z:
             world = world + SIGREG_WEIGHT * sigreg(z)
         loss = loss + args.wm * world
-    return loss + model.further_loss(tokens, h)
+    with halves:
+        return loss + model.further_loss(tokens, h)
 
 
 class Training:
@@ -250,10 +265,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--vocab", type=number(int, 257, 1e6), default=3072, help="most tokens for the BPE")
     add("--batch", type=number(int, 2, 65536), default=32, help="windows in a step")
     add("--lr", type=number(float, 1e-12), default=0.02, help="Muon's rate; AdamW gets a quarter")
+    products = "of the products from scratch; auto is bfloat16 on hardware that has it"
+    add("--dtype", choices=DTYPES, default="auto", help=products)
     add_variant_flags(parser)
     preset = parser.parse_args(argv).preset
     args = parser.parse_args([*PRESETS.get(preset, "").split(), *argv])  # later flags win
     args.parts = chosen_parts(args)
+    if args.dtype == "auto":
+        args.dtype = "bfloat16" if has_bfloat16(torch.device(args.device)) else "float32"
     args.data = args.data and str(Path(args.data).resolve())
     return args
 

@@ -40,14 +40,17 @@ from wm import (
     effective_rank,
     sigreg,
     surprise,
+    whitener,
 )
 
 CHUNK = 8  # tokens in one step of level 2
 MACRO = 8  # width of a macro-action: wider predicts better, and is harder to search
+LEVEL2_SHARE = 0.1  # of its gradient that reaches z; all of it lowers z's rank by half
 FREE_NATS = 0.5  # that each of zeta's channels may carry at no cost
 KL_WEIGHT = 0.01
 DECAYS = (0.7, 0.9, 0.98)  # for each token that passes, one for each slot of the memory
 FORGET = 0.25  # share of training texts whose memory is empty, as it is after a short prompt
+HEADING = 0.1  # its size in training; a larger one drowns the embeddings
 PROTOTYPES = 256
 
 # Each preset is the flags that it stands for.
@@ -74,6 +77,7 @@ PRESETS = {
 class Parts:
     level2: str | None = None
     sigreg_s: bool = False
+    anchor: bool = False
     zeta: int = 0
     zeta_dropout: float = 0.0
     memory: bool = False
@@ -84,8 +88,10 @@ class Parts:
 class Level2(nn.Module):
     """s' = P(s, m): a chunk's state s, and a macro-action m that sums up the next chunk.
 
+    It reads z whitened. Otherwise m is spent on z's strongest directions, which hold grammar.
     A `mean` s stays in level 1's space. A `learned` one can shrink to nothing, and a `scaled` one,
-    whose length is fixed, can turn to a single direction, unless SIGReg holds them open.
+    whose length is fixed, can turn to a single direction, unless SIGReg holds them open. An anchor
+    also makes s keep what the chunk says, by training it to be read back.
     """
 
     def __init__(self, width: int, kind: str) -> None:
@@ -101,16 +107,16 @@ class Level2(nn.Module):
     def forward(self, s: Tensor, macro: Tensor) -> Tensor:
         return self.predictor(s, self.widen(macro))
 
-    def loss(self, z: Tensor, actions: Tensor, sigreg_s: bool) -> Tensor:
-        means = chunk_means(z)  # (B, N, C)
+    def loss(self, z: Tensor, actions: Tensor, parts: Parts) -> Tensor:
+        means = chunk_means(whitened(z.detach().lerp(z, LEVEL2_SHARE)))  # (B, N, C)
         s, macro = self.abstract(means), self.macro(chunk_means(actions))
         error = F.mse_loss(self(s[:, :-1], macro[:, 1:]), s[:, 1:])
-        error = error + F.mse_loss(self.readout(s.detach()), means.detach())
+        error = error + F.mse_loss(self.readout(s if parts.anchor else s.detach()), means.detach())
         # Gaussian macro-actions can be searched without a model of which ones are likely.
-        return error + SIGREG_WEIGHT * (sigreg(macro) + (sigreg(s) if sigreg_s else 0))
+        return error + SIGREG_WEIGHT * (sigreg(macro) + (sigreg(s) if parts.sigreg_s else 0))
 
     def figures(self, z: Tensor, actions: Tensor) -> dict[str, float]:
-        s = self.abstract(chunk_means(z))
+        s = self.abstract(chunk_means(whitened(z)))
         predicted = self(s[:, :-1], self.macro(chunk_means(actions))[:, 1:])
         return {
             "level2_cosine": 1 - surprise(predicted, s[:, 1:]).mean().item(),
@@ -118,6 +124,12 @@ class Level2(nn.Module):
             "level2_variance": s.flatten(0, 1).var(0).mean().item(),
             "level2_rank": effective_rank(s.flatten(0, 1)),
         }
+
+
+def whitened(z: Tensor) -> Tensor:
+    states = z.detach().flatten(0, 1)
+    with torch.autocast(z.device.type, enabled=False):
+        return (z - states.mean(0)) @ whitener(states)
 
 
 def chunk_means(x: Tensor) -> Tensor:
@@ -184,10 +196,12 @@ class RudderEncoder(Encoder):
 
     block = RudderBlock
 
-    def head_for(self, heading: Tensor | None) -> None:
+    def head_for(self, heading: Tensor | None, gain: float = 1) -> None:
+        if heading is not None:
+            heading = gain * HEADING * unit(heading)
         for block in self.blocks:
             assert isinstance(block, RudderBlock)
-            block.heading = None if heading is None else F.rms_norm(heading, heading.shape[-1:])
+            block.heading = heading
 
     def forward(self, tokens: Tensor, view: View | None = None) -> Tensor:
         if self.training:
@@ -219,7 +233,7 @@ class Dino(nn.Module):
             for slow, fast in zip(self.teacher.parameters(), student, strict=True):
                 slow.lerp_(fast, 1 - 0.996)
             crops = torch.cat((tokens[:, -half:], tokens[:, :half]))
-            logits = self.teacher[1](self.teacher[0](crops).mean(1))
+            logits = self.teacher[1](self.teacher[0](crops).mean(1)).float()
             labels = ((logits - self.centre) / 0.04).softmax(-1)  # centred, then sharpened
             self.centre.lerp_(mean_across(logits.mean(0)), 1 - 0.9)
         pooled = torch.cat((h[:, :half].mean(1), h[:, -half:].mean(1)))
@@ -267,10 +281,8 @@ class Variant(WorldModel):
     ) -> Tensor:
         error = super().prediction_error(z, target, tokens, eos, steps)
         if self.level2:
-            # A mean s has no encoder of its own, so only SIGReg on z keeps it from collapse.
-            error = error + self.level2.loss(
-                target, self.action(tokens).detach(), self.parts.sigreg_s
-            )
+            actions = self.action(tokens).detach()
+            error = error + self.level2.loss(target, actions, self.parts)
         return error + self.zeta.loss(target) if self.zeta else error
 
     def further_loss(self, tokens: Tensor, h: Tensor) -> Tensor | float:
@@ -300,6 +312,7 @@ def add_variant_flags(parser: argparse.ArgumentParser) -> None:
     add("--afterwards", action="store_true", help="with --wm 0: then fit one on the frozen encoder")
     add("--level2", choices=("mean", "learned", "scaled"), help="a second level, and its states")
     add("--sigreg-s", action="store_true", help="keep level 2's states Gaussian")
+    add("--anchor", action="store_true", help="train level 2's states to be read back as z")
     add("--zeta", type=number(int, 0, 1024), default=0, metavar="WIDTH", help="a sampled latent")
     add("--zeta-dropout", type=number(float, 0, 1), default=0, help="how often it is the prior's")
     add("--memory", action="store_true", help="the predictor reads the text's past")
@@ -317,7 +330,7 @@ def chosen_parts(args: argparse.Namespace) -> dict[str, Any]:
         "--level2, --zeta, --memory and --detach need --wm above 0": needs_world_model
         and not args.wm,
         "--afterwards needs --wm 0": args.afterwards and args.wm,
-        "--sigreg-s needs --level2 learned or scaled": args.sigreg_s
+        "--sigreg-s and --anchor need --level2 learned or scaled": (args.sigreg_s or args.anchor)
         and args.level2 in (None, "mean"),
         "--zeta-dropout needs --zeta": args.zeta_dropout and not args.zeta,
         f"--level2 needs a --context of {2 * CHUNK}": args.level2 and args.context < 2 * CHUNK,

@@ -11,7 +11,6 @@ Shapes: B texts, T positions, C encoder width (z has the same), V vocabulary.
 Train one with `python train.py --wm 1 --sigreg-z`.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from parallel import mean_across, processes
+from products import Linear, attention, pack, packed, project
 
 SIGREG_WEIGHT = 0.09  # lambda, as in LeWorldModel
 ROLLOUT = 3  # steps that the predictor is trained to take without seeing a real state
@@ -88,20 +88,6 @@ class View:
         return x.unflatten(0, self.positions.shape)
 
 
-def project(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T. For a decoding step's few rows, CPUs are faster with a slab for each thread."""
-    if x.dim() == 2 and len(x) <= 256 and x.is_cpu and x.dtype == torch.float32:
-        slabs = weight.unflatten(0, (math.gcd(len(weight), torch.get_num_threads()), -1))
-        return torch.bmm(slabs, x.T.expand(len(slabs), -1, -1)).flatten(0, 1).T.contiguous()
-    return F.linear(x, weight)
-
-
-class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        y = project(x, self.weight)
-        return y if self.bias is None else y + self.bias
-
-
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary positions: channels i and i + half turn by an angle that grows with the position."""
     return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin)
@@ -127,8 +113,7 @@ class Block(nn.Module):
         q, k = rotate(qk, cos, sin).split([heads, kv_heads], dim=1)
         if view.cache is not None:
             k, v = view.cache.extend(k, v)
-        causal = view.mask is None
-        y = F.scaled_dot_product_attention(q, k, v, view.mask, is_causal=causal, enable_gqa=True)
+        y = attention(q, k, v, view.mask)
         return self.out(view.pack(y.transpose(1, 2).flatten(2)))
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, view: View) -> Tensor:
@@ -230,9 +215,9 @@ class Predictor(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.keep = nn.Parameter(torch.ones(width))
-        self.direct = nn.Linear(2 * width, width)
-        self.gate_up = nn.Linear(2 * width, 2 * width)
-        self.down = nn.Linear(width, width, bias=False)
+        self.direct = Linear(2 * width, width)
+        self.gate_up = Linear(2 * width, 2 * width)
+        self.down = Linear(width, width, bias=False)
         for parameter in (self.direct.weight, self.direct.bias, self.down.weight):
             nn.init.zeros_(parameter)
 
@@ -249,9 +234,16 @@ class WorldModel(nn.Module):
         self.encoder = encoder
         self.state = State(encoder.config.width)
         self.predictor = Predictor(encoder.config.width)
+        self.packed_head: Tensor | None = None
+
+    def pack_encoder(self) -> None:
+        """Makes a frozen encoder faster on a CPU."""
+        pack(self.encoder, differentiable=False)
+        self.packed_head = packed(self.encoder.token_head)
 
     def logits(self, h: Tensor) -> Tensor:
-        return project(h.to(self.encoder.token_head), self.encoder.token_head).float()
+        head = self.encoder.token_head if self.packed_head is None else self.packed_head
+        return project(h.to(head.dtype), head).float()
 
     def action(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self.encoder.embedding).float()

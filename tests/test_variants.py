@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from conftest import TOY, same_weights, toy, trained
-from test_plan import FOOTBALL, PROMPTS, ids, share
+from test_plan import PROMPTS, ids
 
 import frozen
 import plan
@@ -16,7 +16,7 @@ from costs import learned
 from plan import Planner
 from rudder import with_rudder
 from subgoals import Subgoals
-from variants import PRESETS, Zeta
+from variants import PRESETS, Level2, Parts, Zeta
 
 PARTS = ["--level2", "mean", "--zeta", 4, "--memory", "--rudder"]
 
@@ -116,20 +116,39 @@ def test_zetas_dropout_hides_the_target(dropout):
     assert (drawn[0] == drawn[1]).all(-1).float().mean() == pytest.approx(dropout, abs=0.05)
 
 
+def distance(judge, task, planner):
+    """The task's mean cost on a planner's texts, as the plain run reads them."""
+    texts = generate(planner, PROMPTS, 24, ignore_eos=True)
+    return torch.cat([task.task(judge.model.state(judge.read(t.text))) for t in texts]).mean()
+
+
 def test_the_rudder_alone_steers_and_leaves_the_run_as_it_was(full, task):
-    before = generate(Planner(full), PROMPTS, 24)
-    headed = generate(Planner(with_rudder(full, [task])), PROMPTS, 24)
-    assert share(headed, FOOTBALL) > share(before, FOOTBALL) + 0.3
-    assert ids(Planner(full), PROMPTS, 24) == [text.token_ids for text in before]
+    before = distance(full, task, Planner(full))
+    assert distance(full, task, Planner(with_rudder(full, [task]))) < 0.8 * before
+    assert distance(full, task, Planner(full)) == before
 
 
 def test_a_subgoal_alone_steers_unless_level_2_is_cut(full, task):
-    def on_topic(run):
-        return share(generate(Subgoals(Planner(run), [task], 0.1), PROMPTS, 24), FOOTBALL)
-
     cut = replace(full, model=copy.deepcopy(full.model))
     cut.model.level2.widen.weight.zero_()
-    assert on_topic(full) > on_topic(cut) + 0.2
+    whole, broken = (Subgoals(Planner(run), [task], 0.1) for run in (full, cut))
+    gists = full.model.state(full.background[:50])
+    gain = task.closeness(whole.subgoal(gists)) - task.closeness(broken.subgoal(gists))
+    assert gain.mean() > 0.2
+    assert distance(full, task, whole) < 0.9 * distance(full, task, broken)
+
+
+@pytest.mark.parametrize("anchor", [False, True])
+def test_only_an_anchor_lets_the_readout_shape_level_2(anchor):
+    level2, (z, actions) = Level2(8, "learned"), torch.randn(2, 4, 16, 8)
+
+    def gradient():
+        loss = level2.loss(z, actions, Parts(anchor=anchor))
+        return torch.autograd.grad(loss, level2.abstract[0].weight)[0]
+
+    before = gradient()
+    level2.readout.weight.data *= 2
+    assert torch.allclose(before, gradient()) != anchor
 
 
 @pytest.mark.parametrize("mode", ["energy", "mpc"])
@@ -159,6 +178,7 @@ def test_asking_for_a_part_that_a_run_lacks_gets_one_line(run, corpus, refusal):
     "flags",
     [
         "--sigreg-s",
+        "--anchor",
         "--zeta-dropout 0.5",
         "--afterwards",
         "--memory --wm 0",

@@ -1,0 +1,66 @@
+"""Faster matrix products on a CPU. Only the rounding differs.
+
+A decoding step multiplies a few rows by every frozen weight. `F.linear` rearranges the weights for
+each product; done once beforehand, the products take half as long, and those for eight candidates
+little longer than those for one.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def packed(weight: Tensor) -> Tensor:
+    """On an x86 CPU, the matrix in oneDNN's own layout, which only `project` can read."""
+    x86 = weight.is_cpu and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if x86 and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        return torch.ops.mkldnn._reorder_linear_weight(weight, 8)  # 8: the usual number of rows
+    return weight
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias. The weight may be packed."""
+    if weight.is_mkldnn:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
+class Product(torch.autograd.Function):
+    """`project`, with a gradient for x. That is one more product, with the transposed weight."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, layer: "Linear") -> Tensor:
+        context.transposed = layer.transposed
+        return project(x, layer.weight, layer.bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return project(gradient, context.transposed), None
+
+
+class Linear(nn.Linear):
+    transposed: Tensor | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight.is_mkldnn and x.requires_grad:
+            return Product.apply(x, self)
+        return project(x, self.weight, self.bias)
+
+
+def pack(module: nn.Module, differentiable: bool) -> None:
+    """Pack a frozen module's layers, once it has its device and dtype. It cannot be copied then."""
+    for layer in module.modules():
+        if isinstance(layer, Linear):
+            if differentiable:
+                layer.transposed = packed(layer.weight.T.contiguous())
+            layer.weight = nn.Parameter(packed(layer.weight), requires_grad=False)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Causal without a mask. On a CPU, the gradient is five times faster in float32."""
+    if q.requires_grad and torch.is_autocast_enabled("cpu"):
+        with torch.autocast("cpu", enabled=False):
+            return attention(q.float(), k.float(), v.float(), mask)
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
