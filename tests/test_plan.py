@@ -101,7 +101,8 @@ def test_mpc_lowers_its_routes_energy_and_starts_from_the_rest(run, football, mo
         return searches[-1][1:]
 
     monkeypatch.setattr(plan, "descend", spy)
-    generate(Planner(run, [football], mode="mpc"), ["The old man"], 3, ignore_eos=True)
+    far = replace(football, target=3)  # so that no route starts out with nothing to gain
+    generate(Planner(run, [far], mode="mpc"), ["The old man"], 3, ignore_eos=True)
     (cold, found, _, energies), (warm, *_) = searches[:2]
     assert energies[0, -1] < energies[0, 0]
     assert not cold.any() and warm.any()
