@@ -1,6 +1,6 @@
 """Using the residual energy: write several continuations, and keep one, drawn by softmax(-E).
 
-python plan.py --samples 4 --prompt "Yesterday we"
+`plan.py --samples 4` does this, in any mode.
 """
 
 from collections.abc import Sequence

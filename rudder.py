@@ -1,6 +1,6 @@
 """Planning with the deep rudder: every block of the encoder is told where the text is going.
 
-python plan.py --run out/wm0.1n2-sz1-lat1o --rudder
+`plan.py --rudder` does this, on a run that was trained with `--rudder`.
 """
 
 import copy

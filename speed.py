@@ -15,12 +15,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from console import progress
+from console import has_bfloat16, progress
 from continuation import generate
 from corpus import open_corpus
 from costs import learned
@@ -67,21 +68,8 @@ def transformers_timer(run: Run, batch: int, tokens: int) -> Timer:
 
 def llama_cpp(gguf: Path, tokens: int, seed: int) -> float:
     """llama-bench times the forward passes alone, with no sampling."""
-    flags = [
-        "-m",
-        gguf,
-        "-p",
-        0,
-        "-n",
-        tokens,
-        "-r",
-        1,
-        "-t",
-        torch.get_num_threads(),
-        "-o",
-        "json",
-    ]
-    done = subprocess.run(["llama-bench", *map(str, flags)], capture_output=True)
+    flags = f"-p 0 -n {tokens} -r 1 -t {torch.get_num_threads()} -o json".split()
+    done = subprocess.run(["llama-bench", "-m", str(gguf), *flags], capture_output=True)
     if done.returncode:
         raise InputError(f"llama-bench cannot run {gguf}")
     return 1000 / json.loads(done.stdout)[0]["avg_ts"]
@@ -138,7 +126,8 @@ def speed(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
         raise InputError("the speed table needs a pretrained model: --model NAME")
     runs = {dtype: load_run(run.folder, args.device, dtype) for dtype in ("float32", "bfloat16")}
     columns: dict[str, dict[str, float]] = {}
-    for dtype, batch, tokens in (("float32", 1, 96), ("bfloat16", 1, 96), ("float32", 32, 24)):
+    dtypes = list(runs) if has_bfloat16(run.device) else ["float32"]
+    for (batch, tokens), dtype in product(((1, 96), (32, 24)), dtypes):
         peers = timers(runs[dtype], batch, 8 if args.quick else tokens, args)
         seeds = progress(range(ROUNDS), ROUNDS, f"timing {dtype}, batch {batch}")
         rounds = [{name: timer(seed) for name, timer in peers.items()} for seed in seeds]
