@@ -1,8 +1,11 @@
+import copy
+
 import pytest
 import torch
 
 from decode import Draft
-from wm import Config, Encoder, State, WorldModel, effective_rank, sigreg
+from products import pack
+from wm import Config, Encoder, Predictor, State, WorldModel, effective_rank, sigreg
 
 
 @pytest.fixture
@@ -86,3 +89,16 @@ def test_rollouts_do_not_cross_a_document_boundary(encoder):
     z[:, 3:] = 7  # only the boundary changes the state, and an untrained predictor copies
     assert model.prediction_error(z, z, tokens, eos=0, steps=2) == 0
     assert model.prediction_error(z, z, tokens, eos=49, steps=2) > 0
+
+
+def test_packed_weights_give_the_same_states_and_gradients():
+    plain = Predictor(32).requires_grad_(False)
+    for parameter in plain.parameters():
+        parameter.normal_(std=0.2)
+    fast = copy.deepcopy(plain)
+    pack(fast, differentiable=True)
+    z, action = torch.randn(2, 5, 32, requires_grad=True)
+    expected, found = plain(z, action), fast(z, action)
+    assert torch.allclose(expected, found, atol=1e-4)
+    slopes = [torch.autograd.grad(states.square().sum(), z)[0] for states in (expected, found)]
+    assert torch.allclose(*slopes, atol=1e-3)

@@ -14,6 +14,7 @@ import train
 from continuation import generate
 from costs import learned
 from plan import Planner
+from push import usual_lifts
 from rudder import with_rudder
 from subgoals import Subgoals
 from variants import PRESETS, Level2, Parts, Zeta
@@ -135,7 +136,9 @@ def test_a_subgoal_alone_steers_unless_level_2_is_cut(full, task):
     gists = full.model.state(full.background[:50])
     gain = task.closeness(whole.subgoal(gists)) - task.closeness(broken.subgoal(gists))
     assert gain.mean() > 0.2
-    assert distance(full, task, whole) < 0.9 * distance(full, task, broken)
+    lifts = usual_lifts(full, task)[0]
+    written = [[*itertools.chain(*ids(each, PROMPTS * 4))] for each in (whole, broken)]
+    assert lifts[written[0]].mean() > lifts[written[1]].mean() + 0.03
 
 
 @pytest.mark.parametrize("anchor", [False, True])
