@@ -125,13 +125,14 @@ def plot(rows: dict[str, Record], path: Path) -> None:
     for mode in dict.fromkeys(name.partition(",")[0] for name in rows):
         points = {name: row for name, row in rows.items() if name.partition(",")[0] == mode}
         x, y = ([row[key] for row in points.values()] for key in ("ratio", "score"))
-        axes.plot(x, y, "o-" if len(x) > 1 else "*", markersize=5 if len(x) > 1 else 14, label=mode)
-        for name, place in zip(points, zip(x, y, strict=True), strict=True):
-            gamma = name.partition("gamma ")[2]
-            axes.annotate(gamma, place, (4, -10), textcoords="offset points", fontsize=7)
+        (line,) = axes.plot(x, y, "-" if len(x) > 1 else "*", markersize=14, label=mode)
+        axes.scatter(x, y, 12 * 2.5 ** np.arange(len(x)), color=line.get_color())
+    for row in rows.values():
+        if row["repeats"] > 0.2:  # which is no way to a low perplexity
+            axes.text(row["ratio"], row["score"] - 0.07, "loops", ha="center")
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.set(xlabel="perplexity / free generation's (points are gammas)", ylabel="on topic")
+    axes.set(xlabel="perplexity / free generation's", ylabel="on topic")
     axes.grid(alpha=0.3)
-    axes.legend()
+    axes.legend(title="larger dots: smaller gamma")
     figure.savefig(path)
