@@ -100,11 +100,14 @@ def measure(run: Run, trial: Trial, folder: Path) -> Record:
     if "rudder" in run.origin["parts"]:
         found["rudder"] = trial.topic(Planner(with_rudder(run, tasks), mode="free"))
     if "level2" in run.origin["parts"]:
-        for name, planner in {"free": free, "steered": steered}.items():
-            found[f"long {name}"] = trial.topic(planner, LONG)
-            found[f"long {name} + subgoal"] = trial.topic(
-                Subgoals(planner, tasks, planner.gamma), LONG
-            )
+        planners: dict[str, Chooser] = {
+            "free": free,
+            "free + subgoal": Subgoals(free, tasks, free.gamma),
+            "steered": steered,
+            "steered + subgoal": Subgoals(steered, tasks, steered.gamma),
+            "steered + unplanned": Subgoals(steered, tasks, steered.gamma, length=0),
+        }
+        found |= {f"long {name}": trial.topic(each, LONG) for name, each in planners.items()}
     return found
 
 
@@ -156,7 +159,9 @@ def cells(found: Record, control: float, source: dict[str, str]) -> list[dict[st
     parts = {
         "affinity: free, rudder": changes("free", "rudder") * ("rudder" in found),
         "long: free, + subgoal": changes("long free", "long free + subgoal"),
-        "long: steered, + subgoal": changes("long steered", "long steered + subgoal"),
+        "long: steered, + subgoal, + unplanned": changes(
+            "long steered", "long steered + subgoal", "long steered + unplanned"
+        ),
     }
     return [model, steering, parts]
 

@@ -3,7 +3,7 @@
     subgoal = z(m), for the macro-action m of a given length that comes closest to the tasks
 
 z(m) is where level 2 expects m to lead. Macro-actions are Gaussian, so those of one length are
-equally plausible.
+equally plausible. Length 0 is the control: the chunk that level 2 expects with no plan.
 
     python plan.py --run out/wm1n2-sz1 --subgoal
 """
@@ -25,10 +25,12 @@ ITERATIONS = 2
 class Subgoals:
     """Pushes towards level 2's subgoal, then lets another planner choose the token."""
 
-    def __init__(self, follower: Chooser, tasks: list[Cost], gamma: float) -> None:
+    def __init__(
+        self, follower: Chooser, tasks: list[Cost], gamma: float, length: float = LENGTH
+    ) -> None:
         self.run, self.temperature = follower.run, follower.temperature
         self.candidates, self.horizon = follower.candidates, follower.horizon
-        self.follower, self.tasks, self.gamma = follower, tasks, gamma
+        self.follower, self.tasks, self.gamma, self.length = follower, tasks, gamma, length
         if not (isinstance(self.run.model, Variant) and self.run.model.level2):
             raise InputError(f"--subgoal: {self.run.folder} was trained without --level2")
         if not tasks:
@@ -50,15 +52,12 @@ class Subgoals:
         macro = s.new_zeros(len(s), MACRO)
         for _ in range(ITERATIONS):
             macro = macro / 2 + LENGTH * F.normalize(slope(closeness, macro), dim=-1)
-            macro = LENGTH * F.normalize(macro, dim=-1)
+            macro = self.length * F.normalize(macro, dim=-1)
         return outcome(macro)
 
     def choose(self, step: Step) -> Tensor:
-        centre = self.run.model.state.z_mean
-        goal = self.subgoal(step.gist) - centre
-        wanted, reached = goal @ self.run.whitening, (step.gist - centre) @ self.run.whitening
-        progress = (reached * wanted).sum(-1) / wanted.square().sum(-1).clamp(min=1e-12)
-        push = above_floor(lift(self.run, goal)) * (1 - progress).clamp(0, 1)[:, None]
+        # This push does not fade: a subgoal lies so near the text that it would fade at once.
+        push = above_floor(lift(self.run, self.subgoal(step.gist) - self.run.model.state.z_mean))
         content = self.run.frequency < COMMON
         step.log_p = tilt_within(content, step.log_p, push * (PUSH / self.gamma))
         return self.follower.choose(step)
