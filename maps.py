@@ -3,7 +3,8 @@
     python bench.py maps --data data/bbc.jsonl --train "--width 256 --steps 2000"
 
 Each preset is trained, then measured. Both are kept, so an interrupted command carries on. As in
-the source, the judge is another run, with a head from sentences that no planner sees.
+the source, the judge is another run, with a head from sentences that no planner sees. English texts
+also go to the sentence-embedding judge, which shares not even a corpus with the planner.
 """
 
 import argparse
@@ -18,11 +19,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+import judges
 from console import say
 from continuation import Chooser, generate
 from costs import learned
 from figures import WRITERS, Record, affinities, kept, markdown
 from plan import Planner
+from pretrained import require
 from rudder import with_rudder
 from runs import Run, digest, load_run
 from subgoals import Subgoals
@@ -57,7 +60,10 @@ class Trial:
     def topic(self, planner: Chooser, tokens: int = JUDGED) -> Record:
         texts = [*map(planner.run.tokenizer.decode, self.write(planner, "prompts.txt", tokens))]
         affinity = affinities(self.judge, self.files / "judge.txt", texts)
-        return {"values": affinity, "perplexity": self.perplexity(texts), "texts": texts}
+        found = {"values": affinity, "perplexity": self.perplexity(texts), "texts": texts}
+        if self.files.name == "en":
+            found["on topic"] = [int("football" in nearest) for nearest in judges.topics(texts)]
+        return found
 
     def digits(self, planner: Chooser) -> Record:
         """The source's measure: the share of tokens that are numeric."""
@@ -111,12 +117,12 @@ def measure(run: Run, trial: Trial, folder: Path) -> Record:
     return found
 
 
-def change(found: Record, name: str, baseline: str) -> str:
+def change(found: Record, name: str, baseline: str, key: str) -> str:
     """A mean, and a star if its difference from the baseline is outside the 95% interval."""
     if name not in found:
         return "-"
-    values = np.array(found[name]["values"])
-    gaps = values - found[baseline]["values"]
+    values = np.array(found[name][key])
+    gaps = values - found[baseline][key]
     clear = abs(gaps.mean()) > 1.96 * gaps.std(ddof=1) / math.sqrt(len(gaps))
     return f"{values.mean():.2f}" + "\\*" * bool(clear)
 
@@ -131,9 +137,10 @@ def cells(found: Record, control: float, source: dict[str, str]) -> list[dict[st
     def beside(ours: str, key: str) -> str:
         return f"{ours} [{source[key]}]" if source.get(key) else ours
 
-    def changes(baseline: str, *names: str) -> str:
-        present = baseline in found
-        return " ".join(change(found, name, baseline) for name in (baseline, *names)) * present
+    def changes(baseline: str, *names: str, key: str = "values") -> str:
+        if key not in found.get(baseline, {}) or not any(name in found for name in names):
+            return ""
+        return " ".join(change(found, name, baseline, key) for name in (baseline, *names))
 
     def separation(head: str) -> str:
         return beside(" ".join(f"{x:.2f}" for x in found[head]), f"{head} sentences")
@@ -156,14 +163,17 @@ def cells(found: Record, control: float, source: dict[str, str]) -> list[dict[st
         "perplexity: free, steered": beside(fluency, "perplexity"),
         "numeric: free, imagined, real, default": beside(digits, "numeric tokens"),
     }
-    parts = {
-        "affinity: free, rudder": changes("free", "rudder") * ("rudder" in found),
-        "long: free, + subgoal": changes("long free", "long free + subgoal"),
-        "long: steered, + subgoal, + unplanned": changes(
+    key, score = ("on topic",) * 2 if "on topic" in found["free"] else ("values", "affinity")
+    scores = partial(changes, key=key)
+    planning = {
+        f"{score}: free, steered, recipe": scores("free", "steered", "recipe"),
+        "free, rudder": scores("free", "rudder"),
+        "long: free, + subgoal": scores("long free", "long free + subgoal"),
+        "long: steered, + subgoal, + unplanned": scores(
             "long steered", "long steered + subgoal", "long steered + unplanned"
         ),
     }
-    return [model, steering, parts]
+    return [model, steering, planning]
 
 
 def tabulate(results: dict[str, Record]) -> str:
@@ -173,8 +183,7 @@ def tabulate(results: dict[str, Record]) -> str:
     rows = [cells(found, control, source.get(name, {})) for name, found in results.items()]
     tables = []
     for table in zip(*rows, strict=True):
-        named = zip(results, table, strict=True)
-        body = [[name, *row.values()] for name, row in named if any(row.values())]
+        body = [[name, *row.values()] for name, row in zip(results, table, strict=True)]
         tables.append(markdown(["map", *table[0]], body))
     return "\n\n".join(tables)
 
@@ -183,6 +192,8 @@ def maps(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     """Train the fifteen presets on --data, and measure each. Takes most of an hour."""
     if args.data is None:
         raise InputError("the maps table needs a corpus: --data FILE_OR_DIR")
+    if args.language == "en":
+        require("bench", "transformers")  # now, not after the training
     home = (
         args.out / f"maps-{args.data.stem}-{digest((args.data.resolve(), args.train, args.seed))}"
     )
@@ -197,7 +208,7 @@ def maps(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
             train([*map(str, flags), *["--resume"] * (folder / "run.pt").exists()])
 
     results, files = {}, MAPS / args.language
-    inputs = [HERE / name for name in (*WRITERS, "maps.py")] + sorted(files.iterdir())
+    inputs = [HERE / name for name in (*WRITERS, "maps.py", "judges.py")] + sorted(files.iterdir())
     for label, folder in folders.items():
         say(f"maps: {label}")
         run = load_run(folder, args.device)
