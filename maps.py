@@ -38,7 +38,7 @@ CONTROL, JUDGE = "reg1", "reg1-lat1o"
 # The presets, then two maps of our own, then further seeds that size the noise.
 ROWS = {name: f"--preset {name}" for name in PRESETS}
 ROWS |= {"wm0.01-sz1": "--wm 0.01 --sigreg-z", "anchored": "--preset wm1n2e-sz1-ss1 --anchor"}
-RESEEDED = (CONTROL, "wm1-sz1", "wm0.01-sz1")
+RESEEDED = (CONTROL, "wm1-sz1", "wm0.01-sz1", "anchored")
 TEXTS = 100
 LONG, JUDGED = 96, 32  # tokens of a long text, and the last so many that are judged
 
@@ -123,7 +123,8 @@ def change(found: Record, name: str, baseline: str, key: str) -> str:
         return "-"
     values = np.array(found[name][key])
     gaps = values - found[baseline][key]
-    clear = abs(gaps.mean()) > 1.96 * gaps.std(ddof=1) / math.sqrt(len(gaps))
+    different = len(set(found[name]["texts"]))  # at temperature 0, a prompt always gives one text
+    clear = abs(gaps.mean()) > 1.96 * gaps.std(ddof=1) / math.sqrt(different)
     return f"{values.mean():.2f}" + "\\*" * bool(clear)
 
 

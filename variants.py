@@ -90,8 +90,8 @@ class Level2(nn.Module):
 
     It reads z whitened. Otherwise m is spent on z's strongest directions, which hold grammar.
     A `mean` s stays in level 1's space. A `learned` one can shrink to nothing, and a `scaled` one,
-    whose length is fixed, can turn to a single direction, unless SIGReg holds them open. An anchor
-    also makes s keep what the chunk says, by training it to be read back.
+    whose length is fixed, can turn to a single direction, unless SIGReg holds them open. Even
+    then s keeps only what is easy to predict. An anchor trains it to be read back instead.
     """
 
     def __init__(self, width: int, kind: str) -> None:
@@ -110,7 +110,8 @@ class Level2(nn.Module):
     def loss(self, z: Tensor, actions: Tensor, parts: Parts) -> Tensor:
         means = chunk_means(whitened(z.detach().lerp(z, LEVEL2_SHARE)))  # (B, N, C)
         s, macro = self.abstract(means), self.macro(chunk_means(actions))
-        error = F.mse_loss(self(s[:, :-1], macro[:, 1:]), s[:, 1:])
+        target = s.detach() if parts.anchor else s
+        error = F.mse_loss(self(s[:, :-1], macro[:, 1:]), target[:, 1:])
         error = error + F.mse_loss(self.readout(s if parts.anchor else s.detach()), means.detach())
         # Gaussian macro-actions can be searched without a model of which ones are likely.
         return error + SIGREG_WEIGHT * (sigreg(macro) + (sigreg(s) if parts.sigreg_s else 0))
