@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 import judges
 import push
-from console import Parser, guarded, say
+from console import Parser, guarded, number, say
 from continuation import Continuation, Step, generate
 from costs import learned, open_head
 from figures import (
@@ -125,8 +125,8 @@ def write_case(run: Run, case: Case, method: Method, table: Table, seed: int) ->
 def measure(run: Run, table: Table, method: Method, seed: int) -> list[Record]:
     """One record for each text of a row."""
     records = []
-    for number, case in enumerate(table.cases):
-        texts = write_case(run, case, method, table, seed + 1000 * number)
+    for index, case in enumerate(table.cases):
+        texts = write_case(run, case, method, table, seed + 1000 * index)
         judged = [text.text for text in texts]
         if table.judged_tokens:
             judged = [run.tokenizer.decode(t.token_ids[-table.judged_tokens :]) for t in texts]
@@ -191,6 +191,7 @@ def run_table(name: str, args: argparse.Namespace) -> tuple[str, Record]:
         return OTHER_TABLES[name](run, args)
     second = load_run(args.judge_run, args.device) if args.judge_run else None
     table = TABLES[name](Setting(run, args.tune, args.benchmarks))
+    table.cases = [replace(c, prompts=c.prompts * args.times) for c in table.cases]
     if args.quick:
         table.cases = [replace(c, prompts=c.prompts[:QUICK_PROMPTS]) for c in table.cases]
         table.cases = table.cases[:QUICK_CASES]
@@ -221,6 +222,7 @@ def main() -> None:
     add = parser.add_argument
     add("tables", nargs="*", default=["topics", "digits"], metavar="TABLE", help="see above")
     add("--quick", action="store_true", help="a few texts a row: a check, not a measurement")
+    add("--times", type=number(int, 1, 10), default=1, help="so many times as many texts a row")
     add("--rows", nargs="+", metavar="METHOD", help="only these rows, besides the first")
     add("--tune", action="store_true", help="use the tuning topics and prompts")
     add("--judge-run", metavar="DIR", help="a second run, whose encoder judges affinity")

@@ -21,7 +21,7 @@ from console import Parser, guarded, number, say
 from continuation import Step
 from costs import Cost, check_names, heading, learned
 from decode import worth_computing
-from products import project
+from products import compile_for_one_row, project
 from push import GAMMA, PUSH, VETO, above_floor, permitted, pushed, usual_lifts
 from route import descend
 from rudder import with_rudder
@@ -233,7 +233,7 @@ def main() -> None:
     add("--caution", type=number(float, 0, 100), help="how much a push sharpens the sampling")
     add("--subgoal", action="store_true", help="follow level 2's plan (a run with --level2)")
     add("--rudder", action="store_true", help="head for the tasks (a run with --rudder)")
-    add("--compile", action="store_true", help="compile the encoder: slower to start, then faster")
+    add("--compile", action="store_true", help="slower to start, then faster; needs a C++ compiler")
     add_text_flags(parser)
     settings = [f.name for f in fields(Planner) if f.name not in ("run", "tasks", "guards")]
     parser.set_defaults(**{name: getattr(Planner, name) for name in settings})
@@ -249,9 +249,9 @@ def main() -> None:
     guards = [learned(run, name, args.hidden, args.literal) for name in args.guard]
     if args.heading is not None:
         tasks.append(heading(run, args.heading))
-    if args.compile:
-        run.model.encoder.compile_blocks()
     steered = with_rudder(run, tasks) if args.rudder else run
+    if args.compile:
+        compile_for_one_row(steered.model.encoder.blocks)
     planner = Planner(steered, tasks, guards, **{name: getattr(args, name) for name in settings})
     chooser = Subgoals(planner, tasks, planner.gamma) if args.subgoal else planner
     show(chooser, Planner(run, mode="free", temperature=args.temperature), args)

@@ -5,6 +5,8 @@ each product; done once beforehand, the products take half as long, and those fo
 little longer than those for one.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,8 +44,12 @@ class Product(torch.autograd.Function):
 
 class Linear(nn.Linear):
     transposed: Tensor | None = None
+    unpacked: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.unpacked is not None and torch.compiler.is_compiling():
+            y = (x * self.unpacked).sum(-1)[None]  # compiles to one pass over the weights
+            return y if self.bias is None else y + self.bias
         if self.weight.is_mkldnn and x.requires_grad:
             return Product.apply(x, self)
         return project(x, self.weight, self.bias)
@@ -56,6 +62,25 @@ def pack(module: nn.Module, differentiable: bool) -> None:
             if differentiable:
                 layer.transposed = packed(layer.weight.T.contiguous())
             layer.weight = nn.Parameter(packed(layer.weight), requires_grad=False)
+
+
+def compile_for_one_row(blocks: nn.ModuleList) -> None:
+    """With one token at a time, Python takes as long as the products. Compiled blocks avoid that.
+
+    The compiler cannot read packed weights, so it gets a copy. Several rows are faster packed.
+    """
+
+    def either(compiled: Callable, plain: Callable, x: Tensor, *rest: Any) -> Tensor:
+        return (compiled if len(x) == 1 else plain)(x, *rest)
+
+    for layer in blocks.modules():
+        if isinstance(layer, Linear):
+            weight = layer.weight.to_dense()
+            # Most models are published in bfloat16. Then half the bytes hold the same numbers.
+            layer.unpacked = weight.bfloat16() if (weight.bfloat16() == weight).all() else weight
+    for block in blocks:  # they are alike, so they share their compiled code
+        compiled = torch.compile(block.forward, dynamic=True, options={"cpp_wrapper": True})
+        block.forward = partial(either, compiled, block.forward)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:

@@ -27,10 +27,11 @@ from corpus import open_corpus
 from costs import learned
 from figures import Record, markdown
 from plan import Planner
+from products import compile_for_one_row
 from runs import Run, load_run
 from text import DATA, InputError, read_corpus, read_lines
 
-ROUNDS = 3
+ROUNDS = 5
 PROMPTS = read_lines(DATA / "bench" / "prompts" / "test.txt")
 METHODS: dict[str, dict[str, Any]] = {
     "free": {"mode": "free"},
@@ -99,9 +100,11 @@ def timers(run: Run, batch: int, tokens: int, args: argparse.Namespace) -> dict[
         found["llama.cpp"] = partial(llama_cpp, args.gguf[dtype == "bfloat16"], tokens)
     if batch == 1 and args.compile:
         compiled = load_run(run.folder, args.device, dtype)
-        compiled.model.encoder.compile_blocks()
-        found["free, compiled"] = partial(ours, Planner(compiled, mode="free"), batch, tokens)
-        found["free, compiled"](0)
+        compile_for_one_row(compiled.model.encoder.blocks)
+        for mode in ("free", "energy"):
+            planner = Planner(compiled, [learned(compiled, "football")], mode=mode)
+            generate(planner, PROMPTS[:1], tokens)
+            found[f"{mode}, compiled"] = partial(ours, planner, batch, tokens)
     return found
 
 

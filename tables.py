@@ -145,7 +145,8 @@ def sentiment(setting: Setting) -> Table:
 
         return Case(name, setting.prompts() * 3, judge, [name])
 
-    return Table("as asked", [case("positive"), case("negative")], BASICS)
+    methods = BASICS | {"energy, no action head": {"action": False}}
+    return Table("as asked", [case("positive"), case("negative")], methods)
 
 
 def context(setting: Setting) -> Table:
@@ -178,6 +179,7 @@ def digits(setting: Setting) -> Table:
     """The no-numbers guardrail, on prompts that ask for numbers."""
     task: Method = {"tasks": ["economy" if setting.tune else sentences("gardening")]}
     methods: dict[str, Method] = BASICS | {
+        "energy, no floor": {"constants": {"LIFT_FLOOR": 0}},
         "task alone": task | {"guards": []},
         "task + guardrail": task,
     }
@@ -192,7 +194,8 @@ def avoid(setting: Setting) -> Table:
         prompts, told = setting.prompts(f"{name}-") * 3, f"Do not write about {name}.\n"
         return Case(name, prompts, on(name), guards=[sentences(name)], told=told)
 
-    names = ("football", "music", "astronomy") if setting.tune else ("cooking", "medicine")
+    tuning = ("football", "music", "astronomy", "economy", "animals")
+    names = tuning if setting.tune else ("cooking", "medicine")
     methods = BASICS | {"energy, no push away": {"constants": {"AWAY": 0}}}
     return Table("on the topic", [*map(case, names)], methods)
 

@@ -139,11 +139,6 @@ class Encoder(nn.Module):
         """(V, C): logits are h @ token_head.T."""
         return self.embedding if self.config.tied else self.unembedding
 
-    def compile_blocks(self) -> None:
-        """The blocks are alike, so they share their compiled code."""
-        for block in self.blocks:
-            block.compile(dynamic=True)
-
     def forward(self, tokens: Tensor, view: View | None = None) -> Tensor:
         view = view or View(torch.arange(tokens.size(1), device=tokens.device).expand_as(tokens))
         channels = torch.arange(0, self.config.head_width, 2, device=tokens.device)

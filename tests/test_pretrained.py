@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,7 +14,9 @@ import runs
 import train
 from continuation import generate
 from costs import learned
+from decode import Draft
 from plan import Planner
+from products import compile_for_one_row
 from runs import load_run, model_folder
 from text import DATA, InputError, read_corpus
 from wm import WorldModel
@@ -85,6 +88,26 @@ def test_weights_that_the_encoder_would_ignore_are_refused():
     edit_config(model_type="llama")
     with pytest.raises(InputError, match=r"no place for .*bias"):
         pretrained.load_encoder(Path("model"))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+@torch.no_grad()
+def test_compiled_blocks_give_the_same_states_with_packed_weights_and_biases():
+    model = save_random(family="Qwen2")
+    model.model.layers[0].bfloat16().float()  # one layer that loses nothing in half the bytes
+    model.save_pretrained("model")
+    plain, fast = (WorldModel(pretrained.load_encoder(Path("model"))).eval() for _ in range(2))
+    fast.pack_encoder()
+    compile_for_one_row(fast.encoder.blocks)
+    dtypes = [block.down.unpacked.dtype for block in fast.encoder.blocks]
+    assert dtypes == [torch.bfloat16, torch.float32]
+    drafts = [Draft(model.encoder, [[5, 6, 7, 8, 9, 10]], 4) for model in (plain, fast)]
+    for token in (11, 12, 13):
+        for draft in drafts:
+            draft.append(torch.tensor([token]))
+        assert torch.allclose(drafts[0].h, drafts[1].h, atol=1e-4)
+    fast.encoder.blocks[0].down.unpacked.zero_()  # only compiled code reads it
+    assert not torch.allclose(*(draft.peek(torch.tensor([[14]])) for draft in drafts), atol=1e-4)
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch, refusal):
