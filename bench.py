@@ -36,7 +36,7 @@ from figures import (
     plot,
     summarise,
 )
-from maps import MAPS, maps
+from maps import maps
 from partition import joint_perplexity
 from plan import Planner
 from pretrained import require
@@ -51,7 +51,7 @@ from wm import View, WorldModel
 
 QUICK_PROMPTS = 5
 QUICK_CASES = 2
-JUDGE_SENTENCES = MAPS / "en" / "judge.txt"  # on football; no planner sees them
+JUDGE_SENTENCES = DATA / "bench" / "judge.txt"  # on football; no planner sees them
 
 
 # ---------------------------------------------------------------------------------------------
