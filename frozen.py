@@ -25,6 +25,8 @@ from wm import ROLLOUT, WorldModel
 STEPS = 250
 WINDOW = 64  # tokens in each text that the encoder reads or writes
 BATCH = 128
+# AdamW moves every weight equally far, so a wider layer's output moves further, and can blow up.
+RATE, RATE_WIDTH = 2e-3, 576  # the learning rate, and the width past which it shrinks
 
 
 @torch.no_grad()
@@ -59,8 +61,9 @@ def fit_world_model(model: WorldModel, tokens: Tensor, h: Tensor, eos: int, step
     z, span = model.state(h), min(16, h.size(1))
     predictor = model.predictor.requires_grad_()
     optimizer = torch.optim.AdamW(predictor.parameters(), weight_decay=0.1)
+    rate = RATE * min(1, RATE_WIDTH / z.size(-1))
     for step in progress(range(steps), steps, "fitting the predictor"):
-        optimizer.param_groups[0]["lr"] = 2e-3 * (1 - step / steps)
+        optimizer.param_groups[0]["lr"] = rate * (1 - step / steps)
         rows = torch.randint(len(z), (32, 1))
         columns = torch.randint(z.size(1) - span + 1, (32, 1)) + torch.arange(span)
         states = z[rows, columns]
@@ -82,5 +85,7 @@ def fit_pretrained(args: argparse.Namespace, folder: Path) -> None:
     fit_world_model(model, tokens[:cut], h[:cut], tokenizer.eos, args.steps or STEPS)
     stored = take_background(model, h[:cut].flatten(0, 1))
     report = evaluate(model, tokens[cut:], h[cut:], tokenizer.eos)
+    if not report["prediction_cosine"] > report["copy_cosine"]:
+        say("warning: the predictor does not beat copying; fit more --states, or use --no-imagined")
     origin = {"name": args.model, "folder": str(source)}
     save_run(Run(folder, model, tokenizer, origin, *stored, report))

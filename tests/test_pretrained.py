@@ -9,6 +9,7 @@ import torch
 from conftest import script, trained
 
 import bench
+import frozen
 import pretrained
 import runs
 import train
@@ -35,6 +36,14 @@ def save_random(family="Llama", shard="1GB", **settings):
         parameter.normal_(std=0.3)
     model.save_pretrained("model", max_shard_size=shard)
     return model
+
+
+def save_tokenizer():
+    from tokenizers import ByteLevelBPETokenizer
+
+    tokenizer, texts = ByteLevelBPETokenizer(), read_corpus(DATA / "sample" / "home.jsonl")
+    tokenizer.train_from_iterator(texts, 400, special_tokens=["<eos>"], show_progress=False)
+    tokenizer.save("model/tokenizer.json")
 
 
 def assert_same_logits(folder, reference):
@@ -115,14 +124,19 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch, refusal):
     assert 'pip install ".[hf]"' in refusal(train, "--model", "some/model")
 
 
-def test_a_local_model_is_fitted_once_and_its_encoder_is_left_alone(monkeypatch, call):
-    from tokenizers import ByteLevelBPETokenizer
+def test_a_predictor_that_is_worse_than_copying_gets_a_warning(monkeypatch, capsys):
+    save_random()
+    save_tokenizer()
+    monkeypatch.setattr(frozen, "RATE", 100)
+    trained("--model", "model", "--states", 1000, "--steps", 10)
+    assert "does not beat copying" in capsys.readouterr().err
 
-    reference, tokenizer = save_random(), ByteLevelBPETokenizer()
-    texts = read_corpus(DATA / "sample" / "home.jsonl")
-    tokenizer.train_from_iterator(texts, 400, special_tokens=["<eos>"], show_progress=False)
-    tokenizer.save("model/tokenizer.json")
+
+def test_a_local_model_is_fitted_once_and_its_encoder_is_left_alone(monkeypatch, call, capsys):
+    reference = save_random()
+    save_tokenizer()
     fitted = trained("--model", "model", "--states", 3000, "--steps", 100)
+    assert "does not beat copying" not in capsys.readouterr().err
     run = train.open_run(model="model", dtype="float32")
     assert run.identity == fitted.identity
     assert run.report["prediction_cosine"] > run.report["copy_cosine"]
