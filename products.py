@@ -5,6 +5,8 @@ each product; done once beforehand, the products take half as long, and those fo
 little longer than those for one.
 """
 
+import os
+import shutil
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +14,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from text import InputError
 
 
 def packed(weight: Tensor) -> Tensor:
@@ -73,9 +77,11 @@ def compile_for_one_row(blocks: nn.ModuleList) -> None:
     def either(compiled: Callable, plain: Callable, x: Tensor, *rest: Any) -> Tensor:
         return (compiled if len(x) == 1 else plain)(x, *rest)
 
+    if not shutil.which(os.environ.get("CXX", "c++")):
+        raise InputError("--compile needs a C++ compiler: install one, or name it in CXX")
     for layer in blocks.modules():
         if isinstance(layer, Linear):
-            weight = layer.weight.to_dense()
+            weight = layer.weight.detach().to_dense()
             # Most models are published in bfloat16. Then half the bytes hold the same numbers.
             layer.unpacked = weight.bfloat16() if (weight.bfloat16() == weight).all() else weight
     for block in blocks:  # they are alike, so they share their compiled code

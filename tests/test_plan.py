@@ -1,6 +1,7 @@
 import json
 import random
 import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -237,6 +238,17 @@ def test_the_trace_shows_every_term_of_the_energy(run, call):
     out = call(plan, "--run", run.folder, "--prompt", "We", "--tokens", 2, "--trace")
     assert out.count("  > ") == out.count("surprise") == 2
     assert all(term in out for term in ("task", "guardrail", "implausibility", "planned"))
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
+def test_compiling_does_not_change_the_text(run, call):
+    flags = ["--run", run.folder, "--prompt", "Yesterday we", "--tokens", 8]
+    assert call(plan, *flags, "--compile") == call(plan, *flags)
+
+
+def test_compiling_without_a_compiler_gets_one_line(run, refusal, monkeypatch):
+    monkeypatch.setenv("CXX", "absent")
+    assert "C++ compiler" in refusal(plan, "--run", run.folder, "--compile")
 
 
 def test_the_sources_recipe_is_an_argmin_that_ignores_the_seed(run, call):

@@ -99,7 +99,7 @@ def test_weights_that_the_encoder_would_ignore_are_refused():
         pretrained.load_encoder(Path("model"))
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+@pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
 @torch.no_grad()
 def test_compiled_blocks_give_the_same_states_with_packed_weights_and_biases():
     model = save_random(family="Qwen2")
