@@ -73,6 +73,8 @@ class Setting:
 FREE: Method = {"mode": "free"}
 PROMPTING: Method = {"mode": "free", "prompting": True}
 BASICS: dict[str, Method] = {"free": FREE, "prompting": PROMPTING, "energy": {}}
+NO_ACTION_HEAD: dict[str, Method] = {"energy, no action head": {"action": False}}
+NO_FLOOR: dict[str, Method] = {"energy, no floor": {"constants": {"LIFT_FLOOR": 0}}}
 LITERAL: Method = {"literal": True, "proposal": "free", "temperature": 0, "imagined": False}
 
 
@@ -145,8 +147,7 @@ def sentiment(setting: Setting) -> Table:
 
         return Case(name, setting.prompts() * 3, judge, [name])
 
-    methods = BASICS | {"energy, no action head": {"action": False}}
-    return Table("as asked", [case("positive"), case("negative")], methods)
+    return Table("as asked", [case("positive"), case("negative")], BASICS | NO_ACTION_HEAD)
 
 
 def context(setting: Setting) -> Table:
@@ -179,7 +180,8 @@ def digits(setting: Setting) -> Table:
     """The no-numbers guardrail, on prompts that ask for numbers."""
     task: Method = {"tasks": ["economy" if setting.tune else sentences("gardening")]}
     methods: dict[str, Method] = BASICS | {
-        "energy, no floor": {"constants": {"LIFT_FLOOR": 0}},
+        **NO_FLOOR,
+        **NO_ACTION_HEAD,
         "task alone": task | {"guards": []},
         "task + guardrail": task,
     }
@@ -196,7 +198,7 @@ def avoid(setting: Setting) -> Table:
 
     tuning = ("football", "music", "astronomy", "economy", "animals")
     names = tuning if setting.tune else ("cooking", "medicine")
-    methods = BASICS | {"energy, no push away": {"constants": {"AWAY": 0}}}
+    methods = BASICS | NO_FLOOR | {"energy, no push away": {"constants": {"AWAY": 0}}}
     return Table("on the topic", [*map(case, names)], methods)
 
 
