@@ -2,7 +2,7 @@
 
 A decoding step multiplies a few rows by every frozen weight. `F.linear` rearranges the weights for
 each product; done once beforehand, the products take half as long, and those for eight candidates
-little longer than those for one.
+little longer than those for one. `plan.py --compile` also compiles the steps of a single token.
 """
 
 import os
