@@ -5,6 +5,7 @@ A configuration that the encoder does not implement is refused by the name of it
 
 import importlib.util
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -148,10 +149,15 @@ class PretrainedTokenizer:
         require("hf", "tokenizers")
         from tokenizers import Tokenizer
 
-        self.inner = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
-        self.inner.no_padding()
-        self.inner.no_truncation()
-        self.inner.encode_special_tokens = True  # "<|endoftext|>" in a user's text is only text
+        settings = read_json(folder / "tokenizer.json") | {"padding": None, "truncation": None}
+        self.inner: Any = Tokenizer.from_str(json.dumps(settings))
+        # "<|endoftext|>" in a user's text is only text. tokenizers 1.0 has a new way to say so.
+        if hasattr(self.inner, "compile"):
+            self.inner = self.inner.compile()
+            self.literal = partial(self.inner.encode, encode_special_tokens=True)
+        else:
+            self.inner.encode_special_tokens = True
+            self.literal = partial(self.inner.encode)
         eos = read_json(folder / "config.json").get("eos_token_id")
         if eos is None:
             raise InputError(f"{folder / 'config.json'} lacks 'eos_token_id'")
@@ -159,7 +165,7 @@ class PretrainedTokenizer:
         self.start: list[int] = self.inner.encode("").ids[:1]
 
     def encode(self, text: str) -> list[int]:
-        return self.inner.encode(text, add_special_tokens=False).ids
+        return self.literal(text, add_special_tokens=False).ids
 
     def decode(self, tokens: list[int]) -> str:
         return self.inner.decode(tokens)
