@@ -142,6 +142,7 @@ class Chooser(Protocol):
     def review(self, predicted: Tensor, real: Tensor, log_p: Tensor) -> dict[str, Tensor]: ...
 
 
+@torch.inference_mode(False)  # steering takes gradients, even if the caller takes none
 @torch.no_grad()
 def write(
     planner: Chooser, texts: list[Continuation], seed: int, tokens: int, ignore_eos: bool

@@ -230,6 +230,7 @@ def check_names(names: list[str]) -> None:
             read_examples(name)
 
 
+@torch.inference_mode(False)
 def learned(run: Run, name: str, hidden: int = 0, literal: bool = False) -> Cost:
     """The cost of a sentence file. `literal` is the source's: no dreams, and a plain sigmoid."""
     head, saved = open_head(run, name, hidden, dreams=0 if literal else DREAMS)
@@ -239,6 +240,7 @@ def learned(run: Run, name: str, hidden: int = 0, literal: bool = False) -> Cost
     return Cost(name, head, saved["actions"].to(run.device), narrow=narrow)
 
 
+@torch.inference_mode(False)
 def heading(run: Run, sentence: str) -> Cost:
     """A task that needs no fitting: 1 - cosine to the mean state of one sentence."""
     if not tidy(sentence):

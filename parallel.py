@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from text import InputError
+
 
 def joined() -> bool:
     return dist.is_available() and dist.is_initialized()
@@ -29,9 +31,16 @@ def group(device: str) -> Iterator[None]:
     if "LOCAL_RANK" not in os.environ:
         yield
         return
-    if device == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    here, kind = int(os.environ["LOCAL_WORLD_SIZE"]), torch.device(device).type
+    if kind not in ("cpu", "cuda") or not dist.is_available():
+        raise InputError(f"torchrun cannot train on {device} here; try --device cpu, or python")
+    if kind == "cuda":
+        if here > 1 and device != "cuda":
+            raise InputError(f"{here} processes cannot share {device}; use --device cuda")
+        if here > (gpus := torch.cuda.device_count()):
+            raise InputError(f"{here} processes need a GPU each, and there are {gpus}")
+        torch.cuda.set_device(torch.device(device).index or int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if kind == "cuda" else "gloo")
     try:
         yield
         dist.barrier()  # the others wait while the first one saves

@@ -8,7 +8,7 @@ little longer than those for one. `plan.py --compile` also compiles the steps of
 import os
 import shutil
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,12 +18,23 @@ from torch import Tensor, nn
 from text import InputError
 
 
+@cache
+def can_pack(dtype: torch.dtype) -> bool:
+    """The operators are private to torch, so they are tried before they are relied on."""
+    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return False
+    try:
+        x = torch.ones(8, 8, dtype=dtype)
+        return bool((project(x, torch.ops.mkldnn._reorder_linear_weight(x, 8)) == 8).all())
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
 def packed(weight: Tensor) -> Tensor:
     """On an x86 CPU, the matrix in oneDNN's own layout, which only `project` can read."""
-    x86 = weight.is_cpu and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if x86 and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+    if weight.is_cpu and can_pack(weight.dtype):
         return torch.ops.mkldnn._reorder_linear_weight(weight, 8)  # 8: the usual number of rows
-    return weight
+    return weight.detach()  # never a Parameter, which a module would register as its own
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -227,6 +227,7 @@ def train(argv: list[str]) -> Path:
     return folder
 
 
+@torch.inference_mode(False)  # gradients pass through the predictor, whatever the caller does
 def open_run(
     run: str | None = None, model: str | None = None, device: str = "cpu", dtype: str = "auto"
 ) -> Run:

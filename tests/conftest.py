@@ -9,9 +9,12 @@ import torch
 import train
 from costs import learned
 from runs import load_run
+from text import DATA, read_corpus
 
 ROOT = Path(__file__).parent.parent
 TOY = ["--layers", "1", "--width", "32", "--context", "16", "--vocab", "300", "--batch", "4"]
+SIZES = {"vocab_size": 400, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": 0}
 
 
 def script(name, *args, cwd, check=True):
@@ -98,3 +101,23 @@ def corpus(tmp_path):
     path = tmp_path / "corpus.txt"
     path.write_bytes((ROOT / "data" / "sample" / "home.jsonl").read_bytes()[:6000])
     return path
+
+
+def save_random(family="Llama", shard="1GB", **settings):
+    """A tiny model of transformers' with random weights, saved in the folder `model`."""
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**SIZES | HEADS | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for parameter in model.parameters():  # norms and biases too, which start as constants
+        parameter.normal_(std=0.3)
+    model.save_pretrained("model", max_shard_size=shard)
+    return model
+
+
+def save_tokenizer():
+    from tokenizers import ByteLevelBPETokenizer
+
+    tokenizer, texts = ByteLevelBPETokenizer(), read_corpus(DATA / "sample" / "home.jsonl")
+    tokenizer.train_from_iterator(texts, 400, special_tokens=["<eos>"], show_progress=False)
+    tokenizer.save("model/tokenizer.json")

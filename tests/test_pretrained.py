@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import script, trained
+from conftest import save_random, save_tokenizer, script, trained
 
 import bench
 import frozen
@@ -19,31 +19,11 @@ from decode import Draft
 from plan import Planner
 from products import compile_for_one_row
 from runs import load_run, model_folder
-from text import DATA, InputError, read_corpus
+from text import InputError
 from wm import WorldModel
 
 transformers = pytest.importorskip("transformers")
 SMOL = "HuggingFaceTB/SmolLM2-135M"
-SIZES = {"vocab_size": 400, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
-HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": 0}
-
-
-def save_random(family="Llama", shard="1GB", **settings):
-    torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(**SIZES, **HEADS, **settings)
-    model = getattr(transformers, f"{family}ForCausalLM")(config).eval().requires_grad_(False)
-    for parameter in model.parameters():  # norms and biases too, which start as constants
-        parameter.normal_(std=0.3)
-    model.save_pretrained("model", max_shard_size=shard)
-    return model
-
-
-def save_tokenizer():
-    from tokenizers import ByteLevelBPETokenizer
-
-    tokenizer, texts = ByteLevelBPETokenizer(), read_corpus(DATA / "sample" / "home.jsonl")
-    tokenizer.train_from_iterator(texts, 400, special_tokens=["<eos>"], show_progress=False)
-    tokenizer.save("model/tokenizer.json")
 
 
 def assert_same_logits(folder, reference):

@@ -1,0 +1,117 @@
+"""Other machines than this one: a GPU, a CPU without the fast path, and torchrun on each."""
+
+from functools import partial
+
+import pytest
+import torch
+from conftest import TOY, save_random, save_tokenizer
+from second_device import DEVICE, SecondDevice
+
+import nce_train
+import plan
+import products
+import train
+from continuation import generate
+from costs import heading, learned
+from plan import MODES, Planner
+from runs import load_run
+from text import DATA
+
+TINY_FIT = ["--model", "model", "--states", "1000", "--steps", "2"]
+PROMPTS = ["We", "It was a long day"]
+
+
+@pytest.fixture(params=["second device", "cuda"])
+def device(request, monkeypatch):
+    if request.param == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        yield "cuda"
+        return
+    autocast = torch.autocast  # which knows only the real devices
+    monkeypatch.setattr(torch, "autocast", lambda _, *rest, **more: autocast("cpu", *rest, **more))
+    with SecondDevice():
+        yield str(DEVICE)
+
+
+def test_the_second_device_refuses_what_cuda_refuses():
+    with SecondDevice() as second:
+        x = torch.ones(2, device=DEVICE)
+        for fault in (
+            partial(x.add, torch.ones(2)),
+            partial(x.normal_, generator=torch.Generator()),
+        ):
+            with pytest.raises(RuntimeError):
+                fault()
+        with pytest.raises(TypeError):
+            x.numpy()
+        assert not second.waits
+        assert (2 * x).tolist() == [2, 2] and len(second.waits) == 1
+
+
+def steers_in_every_mode(run):
+    tasks = [learned(run, "football", hidden=4), heading(run, "We ate soup.")]
+    for mode in MODES:
+        planner = Planner(run, tasks, [learned(run, "no-numbers")], mode=mode)
+        texts = generate(planner, PROMPTS, 10, ban=["q"], ignore_eos=True)
+        assert [len(text.token_ids) for text in texts] == [10, 10]
+
+
+def test_training_resuming_heads_and_all_modes_run_on_a_gpu(device, corpus, call):
+    parts = ["--level2", "learned", "--zeta", "4", "--memory", "--dino", "1", "--rudder"]
+    flags = [*TOY, "--sigreg-z", "--data", str(corpus), *parts, "--device", device]
+    train.train([*flags, "--steps", "2"])
+    run = load_run(train.train(["--resume", "--steps", "3", "--device", device]), device)
+    assert run.device.type == torch.device(device).type
+    steers_in_every_mode(run)
+    assert call(plan, "--device", device, "--subgoal", "--rudder", "--prompt", "We", "--tokens", 3)
+
+
+def test_a_pretrained_model_and_its_residual_energy_run_on_a_gpu(device, call):
+    save_random()
+    save_tokenizer()
+    steers_in_every_mode(load_run(train.train([*TINY_FIT, "--device", device]), device))
+    flags = ["--model", "model", "--device", device]
+    assert "AUC" in call(nce_train, *flags, "--data", DATA / "sample/code.jsonl", "--examples", 10)
+    assert call(plan, *flags, "--samples", 2, "--prompt", "We", "--tokens", 4).startswith("We")
+
+
+@pytest.mark.parametrize("lacking", ["AVX", "the private operators"])
+def test_a_pretrained_model_writes_the_same_without_packed_weights(monkeypatch, lacking):
+    save_random()
+    save_tokenizer()
+    with monkeypatch.context() as patch:
+        if lacking == "AVX":
+            patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+        else:
+            patch.setattr(torch.ops, "mkldnn", object())
+        patch.setattr(products, "can_pack", products.can_pack.__wrapped__)
+        folder = train.train(TINY_FIT)
+        plain = load_run(folder)
+        assert not any(weight.is_mkldnn for weight in plain.model.parameters())
+        [expected] = generate(Planner(plain, [learned(plain, "football")]), ["We"], 6)
+    fast = load_run(folder)
+    assert generate(Planner(fast, [learned(fast, "football")]), ["We"], 6)[0].text == expected.text
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_everything_works_under_inference_mode(run, mode):
+    def text():
+        opened = train.open_run(str(run.folder))
+        tasks = [learned(opened, "music", hidden=4), heading(opened, "We ate soup.")]
+        return generate(Planner(opened, tasks, mode=mode), ["We"], 6)[0].text
+
+    with torch.inference_mode():
+        inside = text()
+    assert inside == text()
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("cuda", "a GPU each"), ("cuda:0", "cannot share"), ("mps", "--device cpu")]
+)
+def test_torchrun_refuses_devices_that_it_cannot_use(monkeypatch, refusal, name, cause):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr("console.device", str)
+    assert cause in refusal(train, "--device", name, "--dtype", "float32")
