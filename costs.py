@@ -24,12 +24,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from console import Parser, guarded, number, say
-from decode import collect, sample
-from products import project
-from runs import Run, digest, load_file, save_file
-from text import InputError, read_examples, read_texts, tidy
-from train import open_run
+from nanorudder.cache import collect, sample
+from nanorudder.cli import Parser, guarded, number, say
+from nanorudder.fast import project
+from nanorudder.runs import Run, digest, load_file, open_run, save_file
+from nanorudder.text import InputError, read_examples, read_texts, tidy
 from wm import Head
 
 TARGET = 0.65  # closeness at which a task is done: higher is surer of the topic, and less fluent

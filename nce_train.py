@@ -26,12 +26,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from console import Parser, guarded, number, progress
-from corpus import spread_windows, token_stream
-from decode import collect, sample
-from runs import Run, save_file
-from text import DATA, InputError, read_corpus, read_records, tidy
-from train import open_run
+from nanorudder.cache import collect, sample
+from nanorudder.cli import Parser, guarded, number, progress
+from nanorudder.corpus import spread_windows, token_stream
+from nanorudder.runs import Run, open_run, save_file
+from nanorudder.text import DATA, InputError, read_corpus, read_records, tidy
 
 FEATURES = ("on_prefix", "variety", "ends_sentence", "repeats", "repeated_pairs", "incoherence")
 SHORT_WORD = 3  # letters; in most languages the short words are the grammatical ones

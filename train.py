@@ -14,6 +14,7 @@ z Gaussian; without it, the map to z is not learned and the target passes no gra
 import argparse
 import copy
 import itertools
+import math
 import sys
 import time
 from pathlib import Path
@@ -23,10 +24,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import frozen
-import parallel
-from bpe import BPE
-from console import (
+from nanorudder import parallel, pretrained
+from nanorudder.bpe import BPE, Tokenizer
+from nanorudder.cache import collect, sample
+from nanorudder.cli import (
     DTYPES,
     Parser,
     deferred_interrupts,
@@ -36,12 +37,13 @@ from console import (
     progress,
     say,
 )
-from corpus import Corpus, open_corpus, split, spread_windows
-from muon import Muon
-from runs import OUT, Run, latest_run, load_file, load_run, model_folder, save_run
-from survey import BACKGROUND_STATES, describe, evaluate, take_background
-from text import DATA, InputError
-from variants import PRESETS, add_variant_flags, build, chosen_parts
+from nanorudder.corpus import HELD_OUT, Corpus, open_corpus, split, spread_windows, token_stream
+from nanorudder.muon import Muon
+from nanorudder.report import BACKGROUND_STATES, describe, evaluate, take_background
+from nanorudder.research.variants import PRESETS, add_variant_flags, build, chosen_parts
+from nanorudder.runs import OUT, Run, latest_run, load_file, load_run, model_folder, save_run
+from nanorudder.runs import open_run as open_run
+from nanorudder.text import DATA, InputError, read_corpus
 from wm import ROLLOUT, SIGREG_WEIGHT, Config, WorldModel, sigreg
 
 STEPS = 500
@@ -53,6 +55,11 @@ AVERAGE_OVER = 0.1  # about this share of the steps so far
 # The flags that define a training run, which --resume takes from the run itself.
 RECIPE = ("wm", "sigreg_z", "detach", "afterwards", "parts", "data", "seed", "batch", "lr")
 SIZES = ("layers", "width", "context", "vocab", "dtype")
+FIT_STEPS = 250
+WINDOW = 64  # tokens in each text that the encoder reads or writes
+BATCH = 128
+# AdamW moves every weight equally far, so a wider layer's output moves further, and can blow up.
+RATE, RATE_WIDTH = 2e-3, 576  # the learning rate, and the width past which it shrinks
 
 
 def joint_loss(model: WorldModel, windows: Tensor, eos: int, args: argparse.Namespace) -> Tensor:
@@ -130,7 +137,7 @@ class Training:
             raise InputError(f"training diverged by step {self.step}; try a lower --lr")
         second_stage = args.afterwards and self.step == args.steps
         if second_stage:
-            frozen.fit_world_model(model, seen, h, eos, frozen.STEPS)
+            fit_world_model(model, seen, h, eos, FIT_STEPS)
         stored = take_background(model, h.flatten(0, 1))
         report = evaluate(model, unseen, model.encoder(unseen), eos)
         imagines = bool(args.wm or second_stage)
@@ -198,6 +205,68 @@ def train_from_scratch(args: argparse.Namespace, folder: Path) -> None:
                 raise KeyboardInterrupt
 
 
+@torch.no_grad()
+def gather_states(
+    model: WorldModel, tokenizer: Tokenizer, args: argparse.Namespace
+) -> tuple[Tensor, Tensor]:
+    """Windows (N, T) and their states (N, T, C), in random order.
+
+    A head learns whatever sets its examples apart from these, so they must be broad. Without
+    --data, two thirds are the model's own samples, and the rest is the bundled everyday prose.
+    """
+    window = min(WINDOW, model.config.context - 1)
+    count = max(3, args.states // window)
+    start = tokenizer.start or [tokenizer.eos]
+    corpus = Path(args.data or DATA / "sample")
+    stream = token_stream(read_corpus(corpus), tokenizer)
+    split(stream, window, corpus)  # refuses a corpus that is too small
+    tokens = spread_windows(stream, window, count if args.data else count // 3).to(args.device)
+    chunks = F.pad(tokens, (1, 0), value=start[0]).split(16)
+    h = torch.cat([model.encoder(c)[:, 1:] for c in progress(chunks, len(chunks), "reading")])
+    for first in range(len(tokens), 0 if args.data else count, BATCH):
+        steps = sample(model, [start] * min(BATCH, count - first), window, args.seed + first)
+        written, states = collect(progress(steps, window, f"sampling from text {first} of {count}"))
+        tokens, h = torch.cat((tokens, written)), torch.cat((h, states))
+    order = torch.randperm(len(tokens))
+    return tokens[order], h[order]
+
+
+def fit_world_model(model: WorldModel, tokens: Tensor, h: Tensor, eos: int, steps: int) -> None:
+    """On windows (N, T) and their states (N, T, C)."""
+    model.state.requires_grad_(False).whiten(h.flatten(0, 1))
+    z, span = model.state(h), min(16, h.size(1))
+    predictor = model.predictor.requires_grad_()
+    optimizer = torch.optim.AdamW(predictor.parameters(), weight_decay=0.1)
+    rate = RATE * min(1, RATE_WIDTH / z.size(-1))
+    for step in progress(range(steps), steps, "fitting the predictor"):
+        optimizer.param_groups[0]["lr"] = rate * (1 - step / steps)
+        rows = torch.randint(len(z), (32, 1))
+        columns = torch.randint(z.size(1) - span + 1, (32, 1)) + torch.arange(span)
+        states = z[rows, columns]
+        optimizer.zero_grad()
+        model.prediction_error(states, states, tokens[rows, columns], eos, ROLLOUT).backward()
+        optimizer.step()
+
+
+def fit_pretrained(args: argparse.Namespace, folder: Path) -> None:
+    source = pretrained.locate(args.model)
+    encoder = pretrained.load_encoder(source)
+    tokenizer = pretrained.PretrainedTokenizer(source)
+    say(f"{folder}: fitting a world model on {args.model}, on {args.device}")
+    torch.manual_seed(args.seed)
+    model = WorldModel(encoder).to(args.device)
+    model.pack_encoder()
+    tokens, h = gather_states(model, tokenizer, args)
+    cut = len(h) - math.ceil(HELD_OUT * len(h))
+    fit_world_model(model, tokens[:cut], h[:cut], tokenizer.eos, args.steps or FIT_STEPS)
+    stored = take_background(model, h[:cut].flatten(0, 1))
+    report = evaluate(model, tokens[cut:], h[cut:], tokenizer.eos)
+    if not report["prediction_cosine"] > report["copy_cosine"]:
+        say("warning: the predictor does not beat copying; fit more --states, or use --no-imagined")
+    origin = {"name": args.model, "folder": str(source)}
+    save_run(Run(folder, model, tokenizer, origin, *stored, report))
+
+
 def choose_folder(args: argparse.Namespace) -> Path:
     """Never one that holds a run already, except to resume it."""
     if args.resume:
@@ -223,29 +292,8 @@ def train(argv: list[str]) -> Path:
         if args.model and parallel.processes() > 1:
             raise InputError("--model fits in a single process; run it without torchrun")
         folder = choose_folder(args)
-        (frozen.fit_pretrained if args.model else train_from_scratch)(args, folder)
+        (fit_pretrained if args.model else train_from_scratch)(args, folder)
     return folder
-
-
-@torch.inference_mode(False)  # gradients pass through the predictor, whatever the caller does
-def open_run(
-    run: str | None = None, model: str | None = None, device: str = "cpu", dtype: str = "auto"
-) -> Run:
-    """The run in folder `run`, or of pretrained `model`, or the latest; made first if need be."""
-    if run:
-        folder = Path(run)
-    elif model:
-        folder = model_folder(model)
-        if not (folder / "run.pt").exists():
-            say(f"first use of {model}: this takes a few minutes, once")
-            train(["--model", model, "--device", device])
-    elif latest := latest_run():
-        say(f"using the latest run, {latest}")
-        folder = latest
-    else:
-        say("no run yet: training the default one first (train.py --wm 1 --sigreg-z)")
-        folder = train(["--wm", "1", "--sigreg-z", "--device", device])
-    return load_run(folder, device, dtype)
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -256,7 +304,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--data", help="a text file, JSON Lines with a text field, or a folder of them")
     add("--model", metavar="NAME", help="freeze this pretrained model: hub name or folder")
     add("--out", metavar="DIR", help="the run's folder (default: a new one under out/)")
-    defaults = f"(default: {STEPS}; {frozen.STEPS} with --model)"
+    defaults = f"(default: {STEPS}; {FIT_STEPS} with --model)"
     add("--steps", type=number(int, 1), help=f"updates, in all {defaults}")
     add("--resume", action="store_true", help="continue --out, or the latest run")
     add("--states", type=number(int, 1, 1e7), default=24576, help="with --model: tokens to fit on")

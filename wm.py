@@ -18,8 +18,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from parallel import mean_across, processes
-from products import Linear, attention, pack, packed, project
+from nanorudder.fast import Linear, attention, pack, packed, project
+from nanorudder.parallel import mean_across, processes
 
 SIGREG_WEIGHT = 0.09  # lambda, as in LeWorldModel
 ROLLOUT = 3  # steps that the predictor is trained to take without seeing a real state

@@ -8,8 +8,8 @@ import torch
 
 import train
 from costs import learned
-from runs import load_run
-from text import DATA, read_corpus
+from nanorudder.runs import load_run
+from nanorudder.text import DATA, read_corpus
 
 ROOT = Path(__file__).parent.parent
 TOY = ["--layers", "1", "--width", "32", "--context", "16", "--vocab", "300", "--batch", "4"]

@@ -5,14 +5,12 @@ import pytest
 import torch
 from conftest import TOY
 
-import bench
-import figures
-import judges
-import tables
-from continuation import Step
-from decode import Draft
-from maps import MAPS
-from text import read_examples, read_lines
+from nanorudder.bench import figures, judges, tables
+from nanorudder.bench import main as bench
+from nanorudder.bench.maps import MAPS
+from nanorudder.cache import Prefixes
+from nanorudder.text import read_examples, read_lines
+from nanorudder.writing import Step
 
 
 @pytest.fixture
@@ -56,7 +54,7 @@ def test_every_reported_row_has_at_least_100_texts(run):
 
 def test_true_rollouts_equal_separate_greedy_passes(run):
     model, prompt, candidates = run.model, run.encode("We went"), torch.tensor([[300, 400]])
-    step = Step(Draft(model.encoder, [prompt], 1, 8), *[None] * 8)
+    step = Step(Prefixes(model.encoder, [prompt], 1, 8), *[None] * 8)
     found = bench.TrueRollouts(run).futures(step, candidates, candidates > 0)[0]
     for token, states in zip(candidates[0].tolist(), found, strict=True):
         tokens = [*prompt, token]

@@ -3,12 +3,12 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import push
 import pytest
 import torch
 
 import costs
-import push
-from text import InputError
+from nanorudder.text import InputError
 
 FOOTBALL = "The keeper kicked the ball and our team scored a goal in the match."
 OTHER = "She put the soup on the table and cut the bread."

@@ -9,13 +9,13 @@ from second_device import DEVICE, SecondDevice
 
 import nce_train
 import plan
-import products
 import train
-from continuation import generate
 from costs import heading, learned
+from nanorudder import fast
+from nanorudder.runs import load_run
+from nanorudder.text import DATA
+from nanorudder.writing import generate
 from plan import MODES, Planner
-from runs import load_run
-from text import DATA
 
 TINY_FIT = ["--model", "model", "--states", "1000", "--steps", "2"]
 PROMPTS = ["We", "It was a long day"]
@@ -85,7 +85,7 @@ def test_a_pretrained_model_writes_the_same_without_packed_weights(monkeypatch, 
             patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
         else:
             patch.setattr(torch.ops, "mkldnn", object())
-        patch.setattr(products, "can_pack", products.can_pack.__wrapped__)
+        patch.setattr(fast, "can_pack", fast.can_pack.__wrapped__)
         folder = train.train(TINY_FIT)
         plain = load_run(folder)
         assert not any(weight.is_mkldnn for weight in plain.model.parameters())
@@ -113,5 +113,5 @@ def test_torchrun_refuses_devices_that_it_cannot_use(monkeypatch, refusal, name,
     monkeypatch.setenv("LOCAL_RANK", "0")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr("console.device", str)
+    monkeypatch.setattr("nanorudder.cli.device", str)
     assert cause in refusal(train, "--device", name, "--dtype", "float32")

@@ -3,8 +3,8 @@ import copy
 import pytest
 import torch
 
-from decode import Draft
-from products import pack
+from nanorudder.cache import Prefixes
+from nanorudder.fast import pack
 from wm import Config, Encoder, Predictor, State, WorldModel, effective_rank, sigreg
 
 
@@ -28,37 +28,37 @@ def test_no_state_depends_on_a_later_token(encoder):
 
 def test_cached_and_uncached_logits_agree_in_a_batch_of_mixed_lengths(encoder):
     model, texts = WorldModel(encoder), [[1, 2, 3, 4], [5], [1, 2, 3, 4]]
-    draft = Draft(encoder, texts, steps=5)
+    prefixes = Prefixes(encoder, texts, steps=5)
     for tokens in torch.randint(50, (5, 3)):
-        draft.append(tokens)
+        prefixes.append(tokens)
         texts = [[*text, token] for text, token in zip(texts, tokens.tolist(), strict=True)]
         expected = torch.stack([model.logits(last_state(encoder, text)) for text in texts])
-        torch.testing.assert_close(model.logits(draft.h), expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(model.logits(prefixes.h), expected, atol=1e-4, rtol=0)
 
 
 def test_each_of_eight_candidates_states_equals_a_separate_pass(encoder):
     texts = [[1, 2, 3], [4]]
-    draft = Draft(encoder, texts, steps=2, k=8)
+    prefixes = Prefixes(encoder, texts, steps=2, k=8)
     for winner in (5, 2):  # the second round shows that the winner's keys and values were kept
         candidates = torch.randperm(50)[:16].view(2, 8)
-        states = draft.peek(candidates)
+        states = prefixes.peek(candidates)
         for text, row, found in zip(texts, candidates.tolist(), states, strict=True):
             expected = torch.stack([last_state(encoder, [*text, token]) for token in row])
             torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
             text.append(row[winner])
-        draft.append(candidates[:, winner])
+        prefixes.append(candidates[:, winner])
 
 
 def test_skipping_some_candidates_does_not_change_the_others(encoder):
-    draft, candidates = Draft(encoder, [[1, 2], [3]], 1, 4), torch.randint(50, (2, 4))
+    prefixes, candidates = Prefixes(encoder, [[1, 2], [3]], 1, 4), torch.randint(50, (2, 4))
     live = torch.tensor([[True, False, True, False], [False, False, False, True]])
-    torch.testing.assert_close(draft.peek(candidates, live)[live], draft.peek(candidates)[live])
+    torch.testing.assert_close(prefixes.peek(candidates, live)[live], prefixes.peek(candidates)[live])
 
 
 def test_a_text_that_fills_the_context_keeps_its_newer_half(encoder):
-    draft = Draft(encoder, [list(range(15))], steps=3)
-    draft.append(torch.tensor([15]))
-    torch.testing.assert_close(draft.h[0], last_state(encoder, list(range(8, 16))))
+    prefixes = Prefixes(encoder, [list(range(15))], steps=3)
+    prefixes.append(torch.tensor([15]))
+    torch.testing.assert_close(prefixes.h[0], last_state(encoder, list(range(8, 16))))
 
 
 def test_sigreg_tells_gaussian_from_collapsed_states():

@@ -9,12 +9,12 @@ from conftest import script
 
 import nce_train
 import plan
-import resampling
-from continuation import Continuation
+from nanorudder import resampling
+from nanorudder.bench.partition import joint_perplexity, log_z_bounds
+from nanorudder.resampling import load_residual
+from nanorudder.text import DATA
+from nanorudder.writing import Continuation
 from nce_train import CONTINUATION, PREFIX, energy, lexical_features
-from partition import joint_perplexity, log_z_bounds
-from resampling import load_residual
-from text import DATA
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-import parallel
 import train
+from nanorudder import parallel
 from wm import sigreg
 
 AXES = torch.linspace(-1, 1, 8 * 32).view(8, 32).mul(40).sin()

@@ -5,19 +5,18 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import push
 import pytest
+import route
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import continuation
-import decode
 import plan
-import push
-import route
-from continuation import Continuation, generate
 from costs import Cost, heading, learned
+from nanorudder import cache, writing
+from nanorudder.runs import load_run
+from nanorudder.writing import Continuation, generate
 from plan import MODES, Planner
-from runs import load_run
 
 PROMPTS = ["Yesterday we", "In the morning", "My friend", "It was", "The old man", "Last week"] * 5
 NUMBER_PROMPTS = [
@@ -122,7 +121,7 @@ def test_a_prompt_gives_the_same_text_alone_and_in_a_batch(run, football, no_num
 def test_long_prompts_go_in_smaller_batches_and_give_the_same_texts(run, football, monkeypatch):
     planner, sizes = Planner(run, [football]), set()
     together = ids(planner, PROMPTS[:5])
-    monkeypatch.setattr(continuation, "BATCH_TOKENS", 45)
+    monkeypatch.setattr(writing, "BATCH_TOKENS", 45)
     assert ids(planner, PROMPTS[:5], watch=lambda step: sizes.add(len(step.texts))) == together
     assert sizes == {1, 2}
 

@@ -8,18 +8,16 @@ import pytest
 import torch
 from conftest import save_random, save_tokenizer, script, trained
 
-import bench
-import frozen
-import pretrained
-import runs
 import train
-from continuation import generate
 from costs import learned
-from decode import Draft
+from nanorudder import pretrained, runs
+from nanorudder.bench import main as bench
+from nanorudder.cache import Prefixes
+from nanorudder.fast import compile_for_one_row
+from nanorudder.runs import load_run, model_folder
+from nanorudder.text import InputError
+from nanorudder.writing import generate
 from plan import Planner
-from products import compile_for_one_row
-from runs import load_run, model_folder
-from text import InputError
 from wm import WorldModel
 
 transformers = pytest.importorskip("transformers")
@@ -90,13 +88,13 @@ def test_compiled_blocks_give_the_same_states_with_packed_weights_and_biases():
     compile_for_one_row(fast.encoder.blocks)
     dtypes = [block.down.unpacked.dtype for block in fast.encoder.blocks]
     assert dtypes == [torch.bfloat16, torch.float32]
-    drafts = [Draft(model.encoder, [[5, 6, 7, 8, 9, 10]], 4) for model in (plain, fast)]
+    batches = [Prefixes(model.encoder, [[5, 6, 7, 8, 9, 10]], 4) for model in (plain, fast)]
     for token in (11, 12, 13):
-        for draft in drafts:
-            draft.append(torch.tensor([token]))
-        assert torch.allclose(drafts[0].h, drafts[1].h, atol=1e-4)
+        for prefixes in batches:
+            prefixes.append(torch.tensor([token]))
+        assert torch.allclose(batches[0].h, batches[1].h, atol=1e-4)
     fast.encoder.blocks[0].down.unpacked.zero_()  # only compiled code reads it
-    assert not torch.allclose(*(draft.peek(torch.tensor([[14]])) for draft in drafts), atol=1e-4)
+    assert not torch.allclose(*(prefixes.peek(torch.tensor([[14]])) for prefixes in batches), atol=1e-4)
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch, refusal):
@@ -107,7 +105,7 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch, refusal):
 def test_a_predictor_that_is_worse_than_copying_gets_a_warning(monkeypatch, capsys):
     save_random()
     save_tokenizer()
-    monkeypatch.setattr(frozen, "RATE", 100)
+    monkeypatch.setattr(train, "RATE", 100)
     trained("--model", "model", "--states", 1000, "--steps", 10)
     assert "does not beat copying" in capsys.readouterr().err
 

@@ -8,8 +8,8 @@ import zipfile
 import pytest
 from conftest import ROOT
 
-from bpe import BPE, learn_merges
-from text import DATA, InputError, read_corpus, read_examples
+from nanorudder.bpe import BPE, learn_merges
+from nanorudder.text import DATA, InputError, read_corpus, read_examples
 
 CLEAN = "The café is open.\nA second line.\n---\nNot this one.\n"
 SAVED_AS = {

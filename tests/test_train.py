@@ -6,11 +6,10 @@ import pytest
 import torch
 from conftest import ROOT, TOY, same_weights, toy, trained
 
-import corpus as corpora
-import runs
-import text
 import train
-from text import InputError
+from nanorudder import corpus as corpora
+from nanorudder import runs, text
+from nanorudder.text import InputError
 
 
 def test_the_predictor_beats_copying_on_held_out_text(run):

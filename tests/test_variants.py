@@ -8,16 +8,14 @@ import torch
 from conftest import TOY, same_weights, toy, trained
 from test_plan import PROMPTS, ids
 
-import frozen
 import plan
 import train
-from continuation import generate
 from costs import learned
-from plan import Planner
-from push import usual_lifts
-from rudder import with_rudder
-from subgoals import Subgoals
-from variants import PRESETS, Level2, Parts, Zeta
+from nanorudder.research.rudder import with_rudder
+from nanorudder.research.subgoals import Subgoals
+from nanorudder.research.variants import PRESETS, Level2, Parts, Zeta
+from nanorudder.writing import generate
+from plan import Planner, usual_lifts
 
 PARTS = ["--level2", "mean", "--zeta", 4, "--memory", "--rudder"]
 
@@ -46,7 +44,7 @@ def foreseen(run, texts, seed=0):
 
 
 def test_no_preset_is_an_alias(corpus, monkeypatch):
-    monkeypatch.setattr(frozen, "STEPS", 2)
+    monkeypatch.setattr(train, "FIT_STEPS", 2)
     runs = {name: toy(corpus, "--preset", name, "--steps", 3) for name in PRESETS}
     assert len(runs) == 15
     for (a, first), (b, second) in itertools.combinations(runs.items(), 2):
@@ -58,7 +56,7 @@ def test_no_preset_is_an_alias(corpus, monkeypatch):
 
 @pytest.mark.parametrize("flags", [[*PARTS, "--dino", 1], ["--preset", "wm-sobre-dino"]])
 def test_a_variant_resumes_bit_for_bit(corpus, monkeypatch, flags):
-    monkeypatch.setattr(frozen, "STEPS", 2)
+    monkeypatch.setattr(train, "FIT_STEPS", 2)
     whole = toy(corpus, *flags, "--steps", 6)
     toy(corpus, *flags, "--steps", 3)
     assert same_weights(whole.model, trained("--resume", "--steps", 6).model)

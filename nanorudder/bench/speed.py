@@ -21,15 +21,15 @@ from typing import Any
 
 import torch
 
-from console import has_bfloat16, progress
-from continuation import generate
-from corpus import open_corpus
 from costs import learned
-from figures import Record, markdown
+from nanorudder.bench.figures import Record, markdown
+from nanorudder.cli import has_bfloat16, progress
+from nanorudder.corpus import open_corpus
+from nanorudder.fast import compile_for_one_row
+from nanorudder.runs import Run, load_run
+from nanorudder.text import DATA, InputError, read_corpus, read_lines
+from nanorudder.writing import generate
 from plan import Planner
-from products import compile_for_one_row
-from runs import Run, load_run
-from text import DATA, InputError, read_corpus, read_lines
 
 ROUNDS = 5
 PROMPTS = read_lines(DATA / "bench" / "prompts" / "test.txt")

@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from continuation import Chooser, Step
 from costs import COMMON, Cost, lift
-from push import PUSH, above_floor, slope, tilt_within
-from text import InputError
-from variants import MACRO, Variant
+from nanorudder.research.variants import MACRO, Variant
+from nanorudder.text import InputError
+from nanorudder.writing import Chooser, Step
+from plan import PUSH, above_floor, slope, tilt_within
 
 LENGTH = 2 * MACRO**0.5  # twice the usual: a new subject is an unusual macro-action
 ITERATIONS = 2

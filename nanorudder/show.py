@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from console import Parser, number
-from continuation import Chooser, Step, generate
-from resampling import load_residual, resample
-from text import InputError, read_lines, tidy_prompt
+from nanorudder.cli import Parser, number
+from nanorudder.resampling import load_residual, resample
+from nanorudder.text import InputError, read_lines, tidy_prompt
+from nanorudder.writing import Chooser, Step, generate
 
 SAMPLE_STRIDE = 1_000_003  # between the seeds of one prompt's samples, far from its neighbours'
 DEMO_PROMPTS = ["Yesterday we", "In the morning", "My friend"]
@@ -75,7 +75,7 @@ def streamer() -> Callable[[Step], None]:
 
 def trace(step: Step) -> None:
     text = step.texts[0]
-    chosen = step.draft.windows[0][-1]
+    chosen = step.prefixes.windows[0][-1]
     if chosen == text.tokenizer.eos:
         return
     figures = text.steps[-1]

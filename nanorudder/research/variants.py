@@ -24,9 +24,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from console import number
-from parallel import mean_across
-from text import InputError
+from nanorudder.cli import number
+from nanorudder.parallel import mean_across
+from nanorudder.text import InputError
 from wm import (
     SIGREG_WEIGHT,
     Block,

@@ -13,8 +13,8 @@ from typing import NoReturn, TypeVar
 
 import torch
 
-from parallel import rank
-from text import InputError
+from nanorudder.parallel import rank
+from nanorudder.text import InputError
 
 Item = TypeVar("Item")
 PROGRESS_SECONDS = 5

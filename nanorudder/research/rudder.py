@@ -9,10 +9,10 @@ from dataclasses import replace
 import torch
 
 from costs import Cost
-from push import usual_slope
-from runs import Run
-from text import InputError
-from variants import RudderEncoder
+from nanorudder.research.variants import RudderEncoder
+from nanorudder.runs import Run
+from nanorudder.text import InputError
+from plan import usual_slope
 
 GAIN = 2  # times a heading's size in training: more steers harder, and reads worse
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import judges
-from runs import Run
-from text import DATA, InputError, read_corpus, read_examples, read_lines
+from nanorudder.bench import judges
+from nanorudder.runs import Run
+from nanorudder.text import DATA, InputError, read_corpus, read_examples, read_lines
 
 BENCH = DATA / "bench"
 TUNING_TOPICS = ("football", "economy", "cooking", "music", "astronomy", "animals")

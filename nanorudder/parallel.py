@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from text import InputError
+from nanorudder.text import InputError
 
 
 def joined() -> bool:

@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
-import judges
 from costs import open_head, probabilities
-from pretrained import require
-from runs import Run
-from tables import Table
-from text import DATA, read_corpus
+from nanorudder.bench import judges
+from nanorudder.bench.tables import Table
+from nanorudder.pretrained import require
+from nanorudder.runs import Run
+from nanorudder.text import DATA, read_corpus
 
 Record = dict[str, Any]
 # A kept result is used again only while these files, which decide what is written, stay the same.
-PLANNING = "products wm decode runs costs continuation push route plan variants subgoals rudder"
-WRITERS = [f"{name}.py" for name in PLANNING.split()]
+WRITERS = ["wm.py", "costs.py", "plan.py", "nanorudder/writing.py"]
 
 
 def kept(path: Path, measure: Callable[[], Any]) -> Any:

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from text import InputError
+from nanorudder.text import InputError
 
 
 @cache

@@ -20,7 +20,7 @@ def worth_computing(needed: Tensor) -> Tensor:
     return torch.arange(needed.numel(), device=needed.device)
 
 
-class Draft:
+class Prefixes:
     """A batch of texts being written. `h` (B, C) is the encoder's state after each."""
 
     def __init__(self, encoder: Encoder, prompts: list[list[int]], steps: int, k: int = 1) -> None:
@@ -121,16 +121,16 @@ def sample(
     forbid: int | None = None,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The model's own continuations: step by step, the tokens (B,) and the states after (B, C)."""
-    draft = Draft(model.encoder, prompts, length)
+    prefixes = Prefixes(model.encoder, prompts, length)
     generators = [torch.Generator().manual_seed(seed + row) for row in range(len(prompts))]
     for _ in range(length):
-        logits = model.logits(draft.h)
+        logits = model.logits(prefixes.h)
         if forbid is not None:
             logits[:, forbid] = -torch.inf
         noise = gumbel(generators, model.config.vocab).to(logits.device)
         tokens = logits.add_(noise, alpha=temperature).argmax(-1)
-        draft.append(tokens)
-        yield tokens, draft.h
+        prefixes.append(tokens)
+        yield tokens, prefixes.h
 
 
 def collect(steps: Iterator[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bpe import BPE, Pair, Tokenizer, learn_merges
-from console import progress
-from runs import OUT, load_file, save_file
-from text import InputError, corpus_files, read_corpus
+from nanorudder.bpe import BPE, Pair, Tokenizer, learn_merges
+from nanorudder.cli import progress
+from nanorudder.runs import OUT, load_file, save_file
+from nanorudder.text import InputError, corpus_files, read_corpus
 
 HELD_OUT = 0.05  # share of the text
 BPE_CHARACTERS = 5_000_000  # the merges are learned on this much of the corpus

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-HERE = Path(__file__).parent
-# A wheel installs data/ under a name that cannot clash with another project's.
-DATA = HERE / "nanorudder_data" if (HERE / "nanorudder_data").is_dir() else HERE / "data"
+HERE = Path(__file__).parent.parent
+# A wheel installs data/ inside the package, where it cannot clash with another project's.
+DATA = HERE / "nanorudder/data" if (HERE / "nanorudder/data").is_dir() else HERE / "data"
 CORPUS_SUFFIXES = (".txt", ".md", ".jsonl")
 # Size limits, in bytes. A file is read whole, and every state of a sentence file is kept.
 CORPUS_LIMIT, FILE_LIMIT, SENTENCES_LIMIT = 2_000_000_000, 20_000_000, 100_000

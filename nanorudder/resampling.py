@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from continuation import Continuation
+from nanorudder.runs import Run, load_file
+from nanorudder.text import InputError
+from nanorudder.writing import Continuation
 from nce_train import CONTINUATION, PREFIX, energy, text_features
-from runs import Run, load_file
-from text import InputError
 
 
 def load_residual(run: Run, path: Path | None = None) -> dict[str, Any]:

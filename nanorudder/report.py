@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runs import Run
+from nanorudder.runs import Run
 from wm import WorldModel, effective_rank, surprise
 
 BACKGROUND_STATES = 8192  # more make better heads, and slower ones

@@ -18,12 +18,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import pretrained
-from bpe import BPE, Tokenizer
-from console import has_bfloat16, say
-from products import pack, packed
-from text import InputError
-from variants import build
+from nanorudder import pretrained
+from nanorudder.bpe import BPE, Tokenizer
+from nanorudder.cli import has_bfloat16, say
+from nanorudder.fast import pack, packed
+from nanorudder.research.variants import build
+from nanorudder.text import InputError
 from wm import Config, WorldModel, whitener
 
 FORMAT = 1
@@ -196,3 +196,30 @@ def latest_run() -> Path | None:
     if LATEST.is_file():  # `--out` may have put it anywhere
         files += Path(LATEST.read_text(encoding="utf-8")).glob("run.pt")
     return max(files, key=lambda file: file.stat().st_mtime_ns).parent if files else None
+
+
+@torch.inference_mode(False)  # gradients pass through the predictor, whatever the caller does
+def open_run(
+    run: str | None = None, model: str | None = None, device: str = "cpu", dtype: str = "auto"
+) -> Run:
+    """The run in folder `run`, or of pretrained `model`, or the latest; made first if need be."""
+    if run:
+        folder = Path(run)
+    elif model:
+        folder = model_folder(model)
+        if not (folder / "run.pt").exists():
+            say(f"first use of {model}: this takes a few minutes, once")
+            first_training(["--model", model, "--device", device])
+    elif latest := latest_run():
+        say(f"using the latest run, {latest}")
+        folder = latest
+    else:
+        say("no run yet: training the default one first (train.py --wm 1 --sigreg-z)")
+        folder = first_training(["--wm", "1", "--sigreg-z", "--device", device])
+    return load_run(folder, device, dtype)
+
+
+def first_training(argv: list[str]) -> Path:
+    from train import train  # here, because nothing else in the library needs the training code
+
+    return train(argv)

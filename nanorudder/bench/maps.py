@@ -19,19 +19,19 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-import judges
-from console import say
-from continuation import Chooser, generate
 from costs import learned
-from figures import WRITERS, Record, affinities, kept, markdown
+from nanorudder.bench import judges
+from nanorudder.bench.figures import WRITERS, Record, affinities, kept, markdown
+from nanorudder.cli import say
+from nanorudder.pretrained import require
+from nanorudder.research.rudder import with_rudder
+from nanorudder.research.subgoals import Subgoals
+from nanorudder.research.variants import PRESETS
+from nanorudder.runs import Run, digest, load_run
+from nanorudder.text import DATA, HERE, InputError, read_lines
+from nanorudder.writing import Chooser, generate
 from plan import Planner
-from pretrained import require
-from rudder import with_rudder
-from runs import Run, digest, load_run
-from subgoals import Subgoals
-from text import DATA, HERE, InputError, read_lines
 from train import train
-from variants import PRESETS
 
 MAPS = DATA / "bench" / "maps"
 CONTROL, JUDGE = "reg1", "reg1-lat1o"
@@ -209,7 +209,7 @@ def maps(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
             train([*map(str, flags), *["--resume"] * (folder / "run.pt").exists()])
 
     results, files = {}, MAPS / args.language
-    inputs = [HERE / name for name in (*WRITERS, "maps.py", "judges.py")] + sorted(files.iterdir())
+    inputs = [HERE / name for name in (*WRITERS, "nanorudder/bench/maps.py")] + sorted(files.iterdir())
     for label, folder in folders.items():
         say(f"maps: {label}")
         run = load_run(folder, args.device)

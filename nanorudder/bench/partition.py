@@ -12,10 +12,10 @@ import math
 import torch
 from torch import Tensor
 
-from console import progress
+from nanorudder.cli import progress
+from nanorudder.resampling import load_residual
+from nanorudder.runs import Run
 from nce_train import CONTINUATION, PREFIX, energy, resampled, text_features
-from resampling import load_residual
-from runs import Run
 
 SAMPLES = 32  # for each prefix
 

@@ -1,0 +1,1 @@
+"""The research variants of the world model. The main path needs none of them."""
