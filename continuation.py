@@ -1,3 +1,7 @@
 """The first release's name for nanorudder/writing.py."""
 
-from nanorudder.writing import *  # noqa: F403
+import sys
+
+from nanorudder import writing
+
+sys.modules[__name__] = writing

@@ -13,10 +13,8 @@ and the states of those continuations count as examples too. Then two heads are 
 """
 
 import json
-import os
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +23,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanorudder.cache import collect, sample
-from nanorudder.cli import Parser, guarded, number, say
-from nanorudder.fast import project
-from nanorudder.runs import Run, digest, load_file, open_run, save_file
-from nanorudder.text import InputError, read_examples, read_texts, tidy
+from nanorudder.checks import check
+from nanorudder.cli import Parser, guarded, say
+from nanorudder.fast import Product, product
+from nanorudder.heads import check_names as check_names
+from nanorudder.heads import kept_head, painted, restore
+from nanorudder.heads import weighted as weighted
+from nanorudder.runs import COMMON, Run, open_run
+from nanorudder.step import Reading
+from nanorudder.text import InputError, read_texts, tidy
 from wm import Head
 
 TARGET = 0.65  # closeness at which a task is done: higher is surer of the topic, and less fluent
@@ -36,13 +39,16 @@ MARGIN = 0.4  # ordinary text scatters around zero; without a margin a guardrail
 DREAMS = 30  # continuations, shared between the examples and the counter-examples
 DREAM_TOKENS = 32
 DREAM_PROMPT_TOKENS = 96  # of the examples, in front of each dream
-FAVOURITES = 0.002  # the share of the vocabulary whose mean lift is scaled to 1
-COMMON = 3e-4  # tokens more frequent than this mostly hold a sentence together
+FAVOURITES = 0.002  # the share of the vocabulary whose mean gain is scaled to 1
+SHORTLIST = 4096  # tokens whose gain is worked out anew at each step; the rest keep their usual one
+OWN = 0.3  # action closeness from which a token counts as one of the examples' own
 SEPARATES = 0.75  # held-out accuracy below which a head gets a warning
 Closeness = Callable[[Tensor], Tensor]  # states (..., C) to (...), differentiable
 Text = tuple[Tensor, Tensor]  # tokens (T,), and the state z (T, C) after each
-ALARM = 0.4  # closeness over which a guardrail's push rises from nothing to full
-OWN = 0.3  # action closeness from which a token counts as one of the examples' own
+
+
+def nowhere(z: Tensor) -> Tensor:
+    return 0 * z[..., 0]
 
 
 @dataclass(eq=False)
@@ -50,11 +56,14 @@ class Cost:
     """A task or a guardrail, depending on which of the planner's lists it is put in."""
 
     name: str
-    closeness: Closeness
+    closeness: Closeness = nowhere  # leave it out for a cost that reads tokens alone
     actions: Tensor | None = None  # (V,) the closeness of each token
     target: float = TARGET
     margin: float = MARGIN
     narrow: Closeness | None = None  # takes the place of `closeness` in a guardrail
+    weight: float = 1.0
+    examples: Sequence[str] = ()  # which the proposal reads before the prompt
+    usual: tuple[Tensor, Tensor, Product] | None = field(default=None, init=False, repr=False)
 
     def task(self, z: Tensor) -> Tensor:
         return (1 - self.closeness(z) / self.target).clamp(min=0)
@@ -62,22 +71,62 @@ class Cost:
     def guardrail(self, z: Tensor) -> Tensor:
         return (self.closeness(z) - self.margin).clamp(min=0) / (1 - self.margin)
 
-    def alarm(self, gist: Tensor) -> Tensor:
-        """From 0 to 1, as a text's moving average comes near. It scatters less than one state."""
-        return ((self.closeness(gist) - self.margin / 4) / ALARM).clamp(0, 1)
+    def nearness(self, average: Tensor) -> Tensor:
+        """From 0 to 1 as a text's moving average of z comes near. It scatters less than one z."""
+        return ((self.closeness(average) - self.margin / 4) / MARGIN).clamp(0, 1)
+
+    @property
+    def reads_tokens(self) -> bool:
+        return self.closeness is nowhere
+
+    def along(self, y: Reading) -> Tensor:
+        """The closeness (..., T) at each token of some texts."""
+        by_token = self.reads_tokens and self.actions is not None
+        return self.actions[y.tokens] if by_token else self.closeness(y.z)  # type: ignore[index]
+
+    def on(self, run: Run) -> "Cost":
+        """A checked copy, for one planner."""
+        check(weight=self.weight)
+        actions = None if self.actions is None else torch.as_tensor(self.actions).to(run.frequency)
+        if actions.shape != run.frequency.shape if actions is not None else self.reads_tokens:
+            raise InputError(
+                f"'{self.name}' needs a closeness, or one action for each of run.pieces"
+            )
+        return replace(self, actions=actions)
+
+    def usual_gains(self, run: Run) -> tuple[Tensor, Tensor, Product]:
+        """The gains (V,) on ordinary text, their top tokens, and those rows of the token head."""
+        if self.usual is None:
+            gains = token_gains(run, usual_gradient(run, self) @ run.metric)[0]
+            gains = self.actions if self.reads_tokens and self.actions is not None else gains
+            tokens = gains.topk(min(SHORTLIST, len(gains))).indices
+            self.usual = gains, tokens, product(run.model.encoder.token_head[tokens].float())
+        return self.usual
 
 
-def lift(run: Run, move: Tensor, token_head: Tensor | None = None) -> Tensor:
-    """What a move of z (..., C) does to each token's logit: 0 on average, 1 for its favourites.
+def token_gains(run: Run, move: Tensor, token_head: Product | None = None) -> Tensor:
+    """What a move of z (..., C) adds to each token's logit: 0 on average, 1 for its favourites.
 
     `token_head` holds only the rows of interest, which must include the favourites.
     """
-    move = move @ run.model.state.back
-    change = run.model.logits(move) if token_head is None else project(move, token_head)
+    move, whole = move @ run.model.state.inverse, run.model.encoder.token_head
+    change = token_head(move) if token_head else F.linear(move.to(whole.dtype), whole).float()
     change -= (move @ run.mean_token)[..., None]
     count = max(20, int(FAVOURITES * run.model.config.vocab))
-    favourites = change.topk(count, sorted=False).values
+    favourites = change.topk(min(count, change.size(-1)), sorted=False).values
     return change.div_(favourites.mean(-1, keepdim=True).clamp(min=1e-12))
+
+
+@torch.enable_grad()
+def gradient_of(function: Closeness, z: Tensor) -> Tensor:
+    z = z.detach().requires_grad_()
+    return torch.autograd.grad(function(z).sum(), z)[0]
+
+
+def usual_gradient(run: Run, cost: Cost) -> Tensor:
+    """(1, C): the direction in which a cost's closeness rises on ordinary text."""
+    ordinary = run.model.state(run.background[None, :: len(run.background) // 32 + 1])
+    return gradient_of(cost.closeness, ordinary).mean(1)
 
 
 # ---------------------------------------------------------------------------------------------
@@ -86,13 +135,15 @@ def lift(run: Run, move: Tensor, token_head: Tensor | None = None) -> Tensor:
 
 def gather_states(run: Run, sentences: list[str], dreams: int, seed: int) -> list[Text]:
     """Each sentence, then each dream."""
-    texts = [(torch.tensor(run.tokenizer.encode(s)), run.read(s)) for s in sentences]
+    texts = [
+        (torch.tensor(run.tokenizer.encode(s), device=run.device), run.read(s)) for s in sentences
+    ]
     if dreams and sentences:
         # Each dream follows the sentences in another rotation, so that no single one dominates.
         turns = [i % min(len(sentences), 6) for i in range(dreams)]
-        prompts = [run.encode(" ".join(sentences[i:] + sentences[:i])) for i in turns]
-        prompts = [prompt[:DREAM_PROMPT_TOKENS] for prompt in prompts]
-        steps = sample(run.model, prompts, DREAM_TOKENS, seed, 0.9, run.tokenizer.eos)
+        prompts = [run.tokenizer.encode(" ".join(sentences[i:] + sentences[:i])) for i in turns]
+        prompts = [run.frame + prompt[:DREAM_PROMPT_TOKENS] for prompt in prompts]
+        steps = sample(run.model, prompts, DREAM_TOKENS, seed, 0.9, run.tokenizer.ends)
         texts += zip(*collect(steps), strict=True)
     return [(tokens, run.model.state(h)) for tokens, h in texts]
 
@@ -130,21 +181,21 @@ def fit_state_head(
     return head
 
 
-def fit_action_head(run: Run, examples: list[str], counters: list[str], lifts: Tensor) -> Tensor:
-    """Each token's closeness (V,): its lift, or its likeness to the examples' own tokens.
+def fit_action_head(run: Run, examples: list[str], counters: list[str], gains: Tensor) -> Tensor:
+    """Each token's closeness (V,): its gain, or its likeness to the examples' own tokens.
 
     The second catches what a state shows too late, such as the space that comes before a digit.
     """
 
     def shares(sentences: list[str]) -> Tensor:
         tokens = [token for text in sentences for token in run.tokenizer.encode(" " + text)]
-        counts = torch.bincount(torch.tensor(tokens, dtype=torch.long), minlength=len(lifts))
-        return counts.to(lifts) / max(1, len(tokens))
+        counts = torch.bincount(torch.tensor(tokens, dtype=torch.long), minlength=len(gains))
+        return counts.to(gains) / max(1, len(tokens))
 
     def likeness(own: Tensor, other: Tensor) -> Tensor:
         """Along the difference of two mean embeddings, scaled to 1 on the first."""
         own, other = F.normalize(own, p=1, dim=0), F.normalize(other, p=1, dim=0)
-        scores = run.token_points @ ((own - other) @ run.token_points)
+        scores = run.token_likeness(own - other)
         return scores / (own @ scores).clamp(min=1e-12) * own.any()
 
     used, other = shares(examples), shares(counters)
@@ -152,8 +203,8 @@ def fit_action_head(run: Run, examples: list[str], counters: list[str], lifts: T
         own = used * (other == 0)
         closeness = likeness(own, other * (used == 0))
     else:  # the dreams have to tell the subject's tokens from the sentences' incidental ones
-        own = used * lifts * (used > 5 * run.frequency) * (lifts > 0.2)
-        closeness = torch.maximum(likeness(own, other), lifts - 0.1)
+        own = used * gains * (used > 5 * run.frequency) * (gains > 0.2)
+        closeness = torch.maximum(likeness(own, other), gains - 0.1)
     # Forbidding a common token costs much fluency, so that takes stronger evidence.
     return closeness * ((run.frequency < COMMON) | (closeness > torch.where(own > 0, 0.4, 0.85)))
 
@@ -167,7 +218,8 @@ def fit(
     if counters:
         groups.append([z for _, z in gather_states(run, counters, dreams, seed)])
     means = torch.stack([torch.cat(group).mean(0) for group in groups])
-    actions = fit_action_head(run, examples, counters, lift(run, means[0] - means[1:].mean(0)))
+    gains = token_gains(run, means[0] - means[1:].mean(0))
+    actions = fit_action_head(run, examples, counters, gains)
     # Counter-examples say which tokens are meant. A guardrail learns only from the states after
     # those; the others would teach it the examples' manner: statistics, where digits were meant.
     meant = torch.cat([z[actions[tokens] > OWN] for tokens, z in dreamed])
@@ -190,68 +242,54 @@ def fit(
         "actions": actions,
         "accuracy": (fires[0] + 1 - max(fires[1:])) / 2,
         "run": run.identity,
+        "examples": examples,
     }
 
 
 def open_head(
-    run: Run, name: str, hidden: int = 0, dreams: int = DREAMS, seed: int = 0
+    run: Run, name: str | Sequence[str], hidden: int = 0, dreams: int = DREAMS, seed: int = 0
 ) -> tuple[Head, dict[str, Any]]:
-    """The head of a sentence file, fitted on first use; or a saved head, if `name` ends in .pt."""
-    path = Path(name)
-    if path.suffix != ".pt":
-        examples, counters = read_examples(name)
-        recipe = (examples, counters, hidden, dreams, seed)
-        path = run.folder / "heads" / f"{path.stem}-{digest((recipe, run.identity))}.pt"
-        if not path.exists():
-            say(f"fitting the head '{name}'")
-            save_file(path, "head", fit(run, *recipe))
-    saved = load_file(path, "head")
-    if saved["run"] != run.identity:
-        raise InputError(f"{path} was fitted on another run than {run.folder}")
+    """The head of some sentences, fitted on first use; or a saved head, if `name` ends in .pt."""
+    check(hidden=hidden, seed=seed)
+    saved = kept_head(run, name, fit, hidden, dreams, seed)
     if saved["accuracy"] < SEPARATES:
         say(
-            f"warning: the head '{name}' does not separate (held-out accuracy "
+            f"warning: the head '{saved['name']}' does not separate (held-out accuracy "
             f"{saved['accuracy']:.2f}); give it more examples, or more distinctive ones"
         )
-    return restore(run, saved["weights"], saved["hidden"]), saved | {"path": path}
+    return restore(run, saved["weights"], saved["hidden"]), saved
 
 
-def restore(run: Run, weights: dict[str, Tensor], hidden: int) -> Head:
-    head = Head(run.model.config.width, hidden)
-    head.load_state_dict(weights)
-    return head.requires_grad_(False).to(run.device)
-
-
-def check_names(names: list[str]) -> None:
-    """Refuse a sentence file that is missing or empty."""
-    for name in names:
-        if Path(name).suffix != ".pt":
-            read_examples(name)
-
-
-@torch.inference_mode(False)
-def learned(run: Run, name: str, hidden: int = 0, literal: bool = False) -> Cost:
-    """The cost of a sentence file. `literal` is the source's: no dreams, and a plain sigmoid."""
+@torch.inference_mode(False)  # steering takes gradients, even if the caller takes none
+def learned(
+    run: Run, name: str | Sequence[str], hidden: int = 0, literal: bool = False, weight: float = 1.0
+) -> Cost:
+    """The cost of a sentence file, or of a list of its lines. `literal` skips the dreams."""
+    check(weight=weight)
     head, saved = open_head(run, name, hidden, dreams=0 if literal else DREAMS)
+    cost = Cost(saved["name"], head, weight=weight)
     if literal:
-        return Cost(name, lambda z: head.logit(z).sigmoid(), target=1, margin=0)
-    narrow = restore(run, saved["narrow"], saved["hidden"])
-    return Cost(name, head, saved["actions"].to(run.device), narrow=narrow)
+        return replace(cost, closeness=lambda z: head.logit(z).sigmoid(), target=1, margin=0)
+    narrow, examples = restore(run, saved["narrow"], saved["hidden"]), saved.get("examples", ())
+    return replace(cost, actions=saved["actions"].to(run.device), narrow=narrow, examples=examples)
 
 
 @torch.inference_mode(False)
-def heading(run: Run, sentence: str) -> Cost:
-    """A task that needs no fitting: 1 - cosine to the mean state of one sentence."""
-    if not tidy(sentence):
+def heading(run: Run, sentence: str, weight: float = 1.0) -> Cost:
+    """A task with no head: the cosine to the mean state of one sentence and a few of its dreams."""
+    if not (text := tidy(sentence).strip()):
         raise InputError("--heading is empty")
-    centre = run.model.state.z_mean
-    goal = run.model.state(run.read(tidy(sentence))).mean(0) - centre
-    actions = fit_action_head(run, [tidy(sentence)], [], lift(run, goal))
+    # A model's first state is unlike all others, so the sentence is read after a full stop.
+    own, *dreams = (z[1:] for _, z in gather_states(run, [f". {text}"], DREAMS // 3, 0))
+    centre, states = run.model.state.z_mean, torch.cat((own, *dreams))
+    goal = (own.mean(0) + states.mean(0)) / 2 - centre
 
     def cosine(z: Tensor) -> Tensor:
         return F.cosine_similarity((z - centre) @ run.whitening, goal @ run.whitening, dim=-1)
 
-    return Cost(sentence, cosine, actions, target=1)
+    scale = (cosine(own).mean() + cosine(states).mean()) / 2
+    actions = fit_action_head(run, [text], [], token_gains(run, goal))
+    return Cost(sentence, lambda z: cosine(z) / scale, actions, weight=weight, examples=[text])
 
 
 # ---------------------------------------------------------------------------------------------
@@ -265,26 +303,13 @@ def probabilities(run: Run, head: Head, text: str) -> Tensor:
     return head.logit(run.model.state(run.read(text))).sigmoid()
 
 
-def painted(run: Run, text: str, chances: Tensor) -> str:
-    """The text on one line; on a terminal, the tokens above 0.5 are green."""
-    tokens = run.tokenizer.encode(text)
-    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    line, done = "", 0
-    for end, chance in enumerate(chances.tolist(), 1):
-        so_far = run.tokenizer.decode(tokens[:end]).rstrip("\ufffd")  # not half a character
-        piece = json.dumps(so_far[done:], ensure_ascii=False)[1:-1]
-        line += f"\033[32m{piece}\033[0m" if colour and chance > 0.5 else piece
-        done = len(so_far)
-    return line
-
-
 @guarded
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_run_flags()
     add = parser.add_argument
     add("--task", "--guard", required=True, metavar="NAME_OR_FILE", help="the example sentences")
-    add("--hidden", type=number(int, 0, 4096), default=0, help="hidden units; 0 is a linear head")
+    add("--hidden", type=int, default=0, help="hidden units; 0 is a linear head")
     add("--score", nargs="+", action="extend", default=[], metavar="TEXT", help="texts to judge")
     add("--score-file", type=Path, metavar="FILE", help="judge the output of plan.py --json")
     add("--json", action="store_true", help="print one JSON object")
@@ -292,6 +317,7 @@ def main() -> None:
     texts = [tidy(text) for text in args.score]
     texts += read_texts(args.score_file) if args.score_file else []
 
+    check(hidden=args.hidden)
     check_names([args.task])
     run = open_run(args.run, args.model, args.device, args.dtype)
     head, saved = open_head(run, args.task, args.hidden, seed=args.seed)

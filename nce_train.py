@@ -27,10 +27,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanorudder.cache import collect, sample
-from nanorudder.cli import Parser, guarded, number, progress
+from nanorudder.cli import Parser, guarded, number, progress, say
 from nanorudder.corpus import spread_windows, token_stream
-from nanorudder.runs import Run, open_run, save_file
-from nanorudder.text import DATA, InputError, read_corpus, read_records, tidy
+from nanorudder.files import check_writable, save_file
+from nanorudder.runs import Run, open_run
+from nanorudder.step import Reading
+from nanorudder.text import DATA, InputError, corpus_files, read_corpus, read_records, tidy
 
 FEATURES = ("on_prefix", "variety", "ends_sentence", "repeats", "repeated_pairs", "incoherence")
 SHORT_WORD = 3  # letters; in most languages the short words are the grammatical ones
@@ -192,31 +194,37 @@ def phrases(text: str) -> list[list[int]]:
     return [[zlib.crc32(phrase.encode()) for phrase in kind] for kind in (words, pairs)]
 
 
+def continuation_features(
+    run: Run, prefix: Tensor, before: Tensor, y: Reading, lexicon: set[int]
+) -> Tensor:
+    """Features (F,) of one continuation, given its prefix's tokens and mean state `before`.
+
+    All are means over the continuation, so an energy carries over to other lengths.
+    """
+    before, after = before - run.model.state.z_mean, y.z.mean(0) - run.model.state.z_mean
+    # On the model's own samples, -log p averages out to the entropy. On human text it need not.
+    excess = -y.log_p - y.entropy
+    doubt = torch.stack((y.log_p.mean(), excess.mean(), excess.abs().mean()))
+    seen = torch.isin(y.tokens, prefix) * -(run.frequency[y.tokens] + 1e-9).log()
+    subject = torch.stack((F.cosine_similarity(before, after, dim=0), after.norm(), seen.mean()))
+    start, text = (run.tokenizer.decode(part.tolist()) for part in (prefix, y.tokens))
+    # A model cannot see its own blind spots, such as a word that does not exist; a corpus can.
+    known = [sum(p in lexicon for p in kind) / max(1, len(kind)) for kind in phrases(text)]
+    lexical = after.new_tensor(lexical_features(start, text) + known)
+    return torch.cat((after, doubt, subject, lexical))
+
+
 @torch.no_grad()
 def text_features(
     run: Run, tokens: Tensor, prefix: int, lexicon: set[int]
 ) -> tuple[Tensor, Tensor]:
-    """Features (B, F) and log-probability (B,) of what follows the first `prefix` tokens (B, T).
-
-    All are means over the continuation, so an energy carries over to other lengths.
-    """
+    """Features (B, F) and log-probability (B,) of what follows the first `prefix` tokens (B, T)."""
     rows, totals = [], []
     for row, h in zip(tokens, run.model.encoder(tokens), strict=True):
-        z = run.model.state(h) - run.model.state.z_mean
-        before, after = z[:prefix].mean(0), z[prefix:].mean(0)
-        log_p = run.model.logits(h[prefix - 1 : -1]).log_softmax(-1)
-        chosen = log_p.gather(1, row[prefix:, None])[:, 0]
-        # On the model's own samples, surprise averages out to entropy. On human text it need not.
-        excess = (log_p.exp() * log_p).sum(-1) - chosen
-        stays = F.cosine_similarity(before, after, dim=0)
-        seen = torch.isin(row[prefix:], row[:prefix]) * -(run.frequency[row[prefix:]] + 1e-9).log()
-        doubt = torch.stack((chosen.mean(), excess.mean(), excess.abs().mean()))
-        subject = torch.stack((stays, after.norm(), seen.mean()))
-        start, text = (run.tokenizer.decode(part.tolist()) for part in (row[:prefix], row[prefix:]))
-        # A model cannot see its own blind spots, such as a word that does not exist; a corpus can.
-        known = [sum(p in lexicon for p in kind) / max(1, len(kind)) for kind in phrases(text)]
-        lexical = z.new_tensor(lexical_features(start, text) + known)
-        rows.append(torch.cat((after, doubt, subject, lexical)))
+        z, log_p = run.model.state(h), run.model.logits(h[prefix - 1 : -1]).log_softmax(-1)
+        chosen, entropy = log_p.gather(1, row[prefix:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
+        y = Reading(row[prefix:], z[prefix:], chosen, 0 * chosen, 0 * chosen, entropy, chosen**0)
+        rows.append(continuation_features(run, row[:prefix], z[:prefix].mean(0), y, lexicon))
         totals.append(chosen.sum())
     return torch.stack(rows), torch.stack(totals)
 
@@ -229,7 +237,7 @@ def resampled(run: Run, human: Tensor, seed: int) -> Tensor:
 
 def split_examples(run: Run, corpus: Path, count: int) -> tuple[set[int], list[Tensor]]:
     """A lexicon, and windows (N, T) for training, validation and test. No document is in two."""
-    documents, size = list(dict.fromkeys(read_corpus(corpus))), PREFIX + CONTINUATION
+    documents, size = list(dict.fromkeys(read_corpus(corpus, say))), PREFIX + CONTINUATION
     if run.model.config.context < size:
         raise InputError(f"{run.folder} has a context of fewer than {size} tokens")
     if len(documents) < 10:
@@ -318,16 +326,22 @@ def main() -> None:
     if not args.data:
         if args.run or args.model:
             raise InputError("--run and --model go with --data")
+        parser.name_unused({"examples", "out", "dtype"}, "without --data")
         records = load_records(args.records or DATA / "nce_demo.jsonl")
         trace = train_reduced(records, args.steps, args.lr, args.init)
         print(json.dumps(trace)) if args.json else print_trace(trace)
         if failed := failed_checks(trace):
             sys.exit(f"error: these checks failed: {'; '.join(failed)}")
         return
+    parser.name_unused({"init"}, "with --data")
+    corpus_files(args.data)  # what is missing or cannot be written is found before the work
+    if args.out:
+        check_writable(args.out)
     run = open_run(args.run, args.model, args.device, args.dtype)
     path = args.out or run.folder / "residual.pt"
     if path.exists():
         raise InputError(f"{path} exists; remove it, or choose another --out")
+    check_writable(path)
     count = args.examples or (1000 if "name" in run.origin else 8000)
     saved, report = train_real(run, args.data, count, args.steps, args.lr, args.seed)
     save_file(path, "residual energy", saved)

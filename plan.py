@@ -1,52 +1,67 @@
 """Write text by minimising an energy.
 
-    E(a) = task(z) + guardrails(z) + action costs(a) + gamma * (-log p(a))
+    E(y) = sum of weight * task(y) + sum of guardrail(y) + gamma * implausibility(y)
+           + echo(y) + dead ends(y) + residual(y)
 
-z ranges over the states that follow the token a: the real next one, and those that the predictor
-imagines after it. A smaller gamma steers harder. Five modes search for a token of low energy. All
-sample with the same noise, so with no cost they write the same text.
+y is a whole text, finished or not. The search keeps several drafts side by side, extends each by a
+few tokens, and replaces those of high energy by copies of the best. A smaller gamma steers harder.
+
+A topic's words are not among the model's likeliest, so drafts are sampled from a proposal q that
+leans towards the costs. But q only proposes: E decides, and knows nothing of q.
 
     python plan.py --mode energy --gamma 0.1
     python plan.py --model HuggingFaceTB/SmolLM2-135M --task football --prompt "Yesterday we"
-    python plan.py --task economy --guard no-numbers --prompt "Prices rose by"
+    python plan.py --task economy --guard no-numbers --require bread --prompt "Prices rose by"
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import zip_longest
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from costs import COMMON, Cost, check_names, heading, learned, lift
+from costs import Cost, check_names, gradient_of, heading, learned, token_gains, weighted
+from nanorudder import show
 from nanorudder.cache import worth_computing
+from nanorudder.checks import check, several
 from nanorudder.cli import Parser, guarded, number, say
-from nanorudder.fast import compile_for_one_row, packed, project
+from nanorudder.continuation import Continuation
+from nanorudder.fast import compile_blocks
+from nanorudder.resampling import Residual, open_residual
+from nanorudder.research import planning as research
 from nanorudder.runs import Run, open_run
-from nanorudder.show import add_text_flags, show
+from nanorudder.step import Predict, Reading, Step
 from nanorudder.text import InputError
-from nanorudder.writing import Step
-from wm import Predict
 
-# Shapes: B texts, K candidates, S states along a future, C state width, V vocabulary.
+# Shapes: R rows (all drafts of all prompts), K candidates, S states, C state width, V vocabulary.
 
-CHECK = 0.3  # weight of a cost on future states, once the push has counted it; more adds noise
-REACH = 0.12  # how far a candidate's energy may trail the leader's, and still be worth trying
-GUARDED_REACH = 0.3  # the same under a guardrail, which may well reject the leader
 GAMMA = 0.1  # the default, at which the constants were chosen
-PUSH = 1.4  # what a task's favourite tokens gain in log p, times gamma, while the task is far away
-AWAY = 2.5  # what a guardrail's favourites lose at full alarm: more leaks less, and reads worse
-LIFT_FLOOR = 0.3  # smaller lifts are mostly the examples' style, and cost fluency for nothing
-TELLING = 0.6  # a lift that marks even a common token as a word of the subject
+# The energy.
+ENOUGH = 0.6  # of a task's target, for a text's mean closeness: grammar alone keeps a mean low
+ARRIVAL = 32  # tokens that a text may take to get there: sooner is more abrupt
+ECHO = 0.8  # without it, the likeliest text is a loop
+DEAD_END = 0.3  # for each time that all the model wanted to write was forbidden
+OWED = 10.0  # nats that each token of a requirement is expected to cost when it comes
+# The proposal.
+HINT = 0.7  # how far q follows a reader of the examples: further is surer, and refers back to them
+PUSH = 1.4  # what a task's favourite tokens gain in log q, times gamma, while the task is far away
+GENTLE = 0.25  # of that push is enough beside a hint
+AWAY = 2.5  # what a near guardrail's favourites lose: more leaks less, and reads worse
+VETO = 3.0  # what a guardrail's own tokens lose: enough to overrule any task
+FLOOR = 0.3  # smaller gains are mostly the examples' style, and cost fluency for nothing
+TELLING = 0.6  # a gain that marks even a common token as a word of the subject
+REPEAT = 0.2  # what a repetition loses: more stops loops sooner, and raises perplexity
+SPACING = 10  # spare tokens for each missing word, from which it is pulled in with full force
+# Looking ahead, token by token.
+REACH = 0.12  # how far a candidate may trail q's first choice, times gamma, and still be tried
 DISCOUNT = 0.25  # on each imagined step's gradient, which is much noisier than the real state's
-VETO = 3.0  # weight of a guardrail on the token itself: enough to overrule any task
-REPEAT = 0.2  # cost of a repetition: more stops loops sooner, and raises perplexity
-MEMORY = 64  # tokens over which repetition counts
-SHORTLIST = 4096  # tokens whose lift is worked out anew at each step; the rest keep their usual one
-ITERATIONS = 2
-ROUTE_TOKENS = 256
+MEAN = 0.0
+JOIN = ", "
+LEVEL = 1.0
+BY_TOKEN = ("candidates", "horizon", "proposal", "real", "imagined", "plan_if_entropy")
 
 
 @dataclass
@@ -59,112 +74,265 @@ class Planner:
     temperature: float = 0.8
     horizon: int = 3
     candidates: int = 8
-    proposal: str = "gradient"  # or "free": where the energy mode's candidates come from
+    proposal: str = "gradient"  # or "free": candidates come from the model's own distribution
     real: bool = True  # costs on the real next state,
     imagined: bool = True  # on imagined states,
     action: bool = True  # and on the token itself
     plan_if_entropy: float = 0.0
     caution: float = 0.7  # how much a full push sharpens the sampling
+    drafts: int = 8
+    residual: str | Path | None = None  # a residual energy: by default the run's, if any; or "none"
+    block = 4  # tokens between prunings: fewer prunes a topic's first word before it has paid off
 
     def __post_init__(self) -> None:
+        check(**vars(self))
+        self.tasks = [cost.on(self.run) for cost in several(self.tasks)]
+        guards = [cost.on(self.run) for cost in several(self.guards)]
+        self.guards = [replace(cost, closeness=cost.narrow or cost.closeness) for cost in guards]
         self.gamma = min(max(self.gamma, 1e-5), 1e9)  # past these, float32 loses the smaller term
-        self.guards = [replace(c, closeness=c.narrow or c.closeness) for c in self.guards]
-        if not self.run.origin.get("imagines", True):
-            if self.mode == "mpc" or not self.real:
-                raise InputError(f"mpc and --no-real need a predictor; {self.run.folder} has none")
-            self.imagined = False
+        self.temperature = min(self.temperature, 1e6)
+        self.candidates = min(self.candidates, self.run.model.config.vocab)
+        if given := [name for name in BY_TOKEN if getattr(self, name) != getattr(Planner, name)]:
+            if self.drafts not in (1, Planner.drafts):
+                raise InputError(f"'{given[0]}' has a meaning only with --drafts 1")
+            self.drafts = 1
+        has_predictor = self.run.origin.get("imagines", True)
+        if not has_predictor and (self.mode == "mpc" or not self.real):
+            raise InputError(f"mpc and --no-real need a predictor; {self.run.folder} has none")
+        self.searches = self.mode == "energy" and self.drafts > 1
+        self.steps_ahead = self.horizon * (self.imagined and has_predictor and not self.searches)
+        self.residual_energy: Residual | None = None
+        if self.searches:
+            self.residual_energy = open_residual(self.run, self.residual)
 
     # -----------------------------------------------------------------------------------------
     # The energy.
 
-    def energy(self, states: Tensor, log_p: Tensor) -> dict[str, Tensor]:
-        """The terms of E, for futures (..., S, C) whose actions have log-probability (...)."""
-        task, guardrail = torch.zeros_like(log_p), torch.zeros_like(log_p)
-        if states.size(-2):  # there are none when real and imagined states are both off
-            for cost in self.tasks:
-                task = task + cost.task(states).mean(-1)
-            for cost in self.guards:  # a mean would dilute a guardrail that one state breaks
-                guardrail = guardrail + cost.guardrail(states).amax(-1)
-        if self.proposal != "free":
-            task, guardrail = CHECK * task, CHECK * guardrail
-        return {"task": task, "guardrail": guardrail, "implausibility": -self.gamma * log_p}
+    def energy(self, y: Reading, texts: Sequence[Continuation] = ()) -> dict[str, Tensor]:
+        """The terms of E for whole `texts`; or, without them, for one token and where it leads."""
+        zero = torch.zeros_like(y.log_p[..., 0])
+        due = zero + 1  # the share of a task's target that should have been reached by now
+        if texts:  # one that has ended owes it all: falling silent is no way to obey
+            progress = [1 if text.done else min(1, len(text.steps) / ARRIVAL) for text in texts]
+            due = ENOUGH * (zero.new_tensor(progress) / max(1, len(self.tasks))).sqrt()
+        tasks = (c.weight * (due - y.mean(c.along(y)) / c.target).relu() for c in self.tasks)
+        # A mean would dilute a guardrail that one state breaks.
+        guardrails = (
+            c.weight * (y.most(c.guardrail(y.z)) + MEAN * y.mean(c.along(y)).relu())
+            for c in self.guards
+        )
+        residual = self.residual_energy(y, texts) if self.residual_energy and texts else zero
+        return {
+            "task": sum(tasks, zero),
+            "guardrail": sum(guardrails, y.most(self.forbidden[y.tokens])),
+            "implausibility": self.gamma * y.mean(-y.log_p),
+            "echo": ECHO * y.mean(y.echo),
+            "dead_end": DEAD_END * (y.blocked.square() * y.written).sum(-1),
+            "residual": self.gamma * residual,  # it corrects -log p, so it has the same weight
+        }
 
     def cost(self, states: Tensor) -> Tensor:
-        """Tasks and guardrails alone."""
-        return total(self.energy(states, torch.zeros_like(states[..., 0, 0])))
+        """Tasks and guardrails alone, on some states (..., S, C)."""
+        tasks = [c.weight * c.task(states).mean(-1) for c in self.tasks]
+        guardrails = [c.weight * c.guardrail(states).amax(-1) for c in self.guards]
+        return sum(tasks + guardrails, torch.zeros_like(states[..., 0, 0]))
+
+    @cached_property
+    def vetoes(self) -> list[Tensor]:
+        """For each guardrail, how far each token (V,) is one of its own, from 0 to 1."""
+        none = torch.zeros_like(self.run.frequency)
+        known = [cost.actions if self.action else None for cost in self.guards]
+        return [none if actions is None else above_floor(actions) for actions in known]
 
     @cached_property
     def forbidden(self) -> Tensor:
-        """The guardrails' cost (V,) of each token as an action."""
-        costs = torch.zeros_like(self.run.frequency)
-        for cost in self.guards:
-            if self.action and cost.actions is not None:
-                costs += VETO * above_floor(cost.actions.clone())
-        return costs
+        return sum(self.vetoes, torch.zeros_like(self.run.frequency))
 
-    @cached_property
-    def usual(self) -> dict[Cost, tuple[Tensor, Tensor, Tensor]]:
-        return {cost: usual_lifts(self.run, cost) for cost in self.tasks + self.guards}
+    # -----------------------------------------------------------------------------------------
+    # The search over drafts. The loop that calls these is in nanorudder/drafts.py.
 
-    def review(self, predicted: Tensor, real: Tensor, log_p: Tensor) -> dict[str, Tensor]:
-        """For the record: the energy that was expected of a token, and the cost that it had."""
-        expected = total(self.energy(predicted[:, None], log_p))
-        return {"predicted_energy": expected, "cost": self.cost(real[:, None])}
+    def width(self, text: Continuation) -> int:
+        """How many drafts to keep. With nothing asked for, there is nothing to search for."""
+        asked = self.tasks or self.guards or text.bans or text.requires
+        return self.drafts if self.searches and asked else 1
+
+    def hint(self, text: Continuation) -> str:
+        """What q reads before the prompt, and E does not: the examples, and the required words."""
+        turns = zip_longest(*(cost.examples for cost in self.tasks if cost.weight))
+        examples = [line for turn in turns for line in turn if line]
+        words = [JOIN.join(text.require) + "\n"] if text.require and JOIN else []
+        return " ".join(examples + words) if self.searches else ""
+
+    def outlook(self, y: Reading, texts: list[Continuation]) -> dict[str, Tensor]:
+        """E, and what each draft has still to pay, as in A*. Else those that put it off win."""
+        owed = y.log_p.new_tensor([OWED * len(text.completion) for text in texts])
+        return self.energy(y, texts) | {"owed": self.gamma * owed / y.log_p.size(-1)}
+
+    def survivors(self, terms: dict[str, Tensor], drafts: int) -> Tensor:
+        """For each prompt, the draft that each row goes on from: the better half, twice over."""
+        order = total(terms).view(-1, drafts).argsort(dim=1, stable=True)
+        return order[:, torch.arange(drafts, device=order.device) // 2]
 
     # -----------------------------------------------------------------------------------------
     # Imagination.
 
     def imagine(self, predict: Predict, z: Tensor) -> Tensor:
-        """z (N, C) and the `horizon` states after it (N, S, C). Actions are expected tokens."""
-        weight, bias, embeddings = self.run.commonest
+        """z (N, C) and the states after it (N, S, C). Each action is the expected next token."""
         states = [z]
-        for _ in range(self.horizon if self.imagined else 0):
-            p = project(states[-1].detach(), weight, bias).softmax(-1)
-            states.append(predict(states[-1], project(p, embeddings)))
+        for _ in range(self.steps_ahead):
+            states.append(predict(states[-1], self.run.expected_action(states[-1].detach())))
         return torch.stack(states, dim=1)
 
     def futures(self, step: Step, candidates: Tensor, live: Tensor) -> Tensor:
-        """The states (B, K, S, C) that follow the `live` candidates (B, K)."""
+        """The states (R, K, S, C) that follow the `live` candidates (R, K)."""
         model, K = self.run.model, candidates.size(1)
         # A candidate with no rival needs no future, unless a guardrail asks where it leads.
         picks = worth_computing(live if self.guards else live & live[:, 1:].any(1, keepdim=True))
-        predict = step.foresight(picks // K)
+        predict, z = step.predictor(picks // K), step.z[picks // K]
         if self.real:
             z = model.state(step.prefixes.peek(candidates, live).flatten(0, 1)[picks])
-        else:
-            z = predict(step.z[picks // K], model.action(candidates.flatten()[picks]))
+        elif self.imagined:
+            z = predict(z, model.action(candidates.flatten()[picks]))
         found = self.imagine(predict, z)
         states = found.new_zeros(live.numel(), *found.shape[1:]).index_copy_(0, picks, found)
-        return states.unflatten(0, live.shape)[:, :, : None if self.real or self.imagined else 0]
+        return states.unflatten(0, live.shape)
+
+    # -----------------------------------------------------------------------------------------
+    # The proposal.
+
+    def permitted(self, step: Step, log_q: Tensor) -> Tensor:
+        """log q (R, V), less the guardrails' own tokens and repetition."""
+        if self.guards:
+            log_q = self.without(log_q, self.forbidden * (VETO / self.gamma))
+        vetoes = any(cost.actions is not None for cost in self.guards)
+        if (self.tasks or vetoes or self.searches) and self.proposal != "free":  # all breed loops
+            log_q = log_q.scatter_add(
+                1, step.recent[:, 2:], repetition(step) * -REPEAT / self.gamma
+            )
+        return log_q
+
+    def propose(self, step: Step) -> Tensor:
+        """log q (R, V): the model's own, moved away from the guardrails and towards the tasks."""
+        log_q, boldness = step.log_p, min(1, GAMMA / self.gamma)
+        if step.hinted is not None:
+            log_q = log_q.lerp(step.hinted, HINT * boldness)
+        log_q = unpushed = self.permitted(step, log_q)
+        # The loop is closed: each push is as strong as its cost is high, and fades with it.
+        distances = [cost.task(step.average).clamp(max=1)[:, None] for cost in self.tasks]
+        nearnesses = [cost.nearness(step.average)[:, None] for cost in self.guards]
+        for cost, nearness in zip(self.guards, nearnesses, strict=True):
+            away = self.gains(cost, step).relu_().mul_(nearness * cost.weight * AWAY / self.gamma)
+            log_q = self.without(log_q, away)
+        if self.tasks:
+            gains = torch.stack([self.gains(cost, step) for cost in self.tasks])
+            force = PUSH / self.gamma * (1 if step.hinted is None else GENTLE)
+            forces = [force * c.weight * d for c, d in zip(self.tasks, distances, strict=True)]
+            log_q = self.push(step, log_q, gains, torch.stack(forces))
+        # A push brings unlikely tokens into play, so the sampling is sharper while it lasts.
+        hinting = torch.full_like(log_q[:, :1], 0 if step.hinted is None else HINT)
+        strength = torch.stack([hinting, *distances, *(n / 2 for n in nearnesses)]).amax(0)
+        log_q = log_q * (1 + self.caution * boldness * strength)
+        return log_q.where(step.planned[:, None], unpushed) if self.plan_if_entropy else log_q
+
+    def gains(self, cost: Cost, step: Step) -> Tensor:
+        """What each token (R, V) gains when z, and the future imagined from it, near a cost."""
+
+        def closeness(z: Tensor) -> Tensor:
+            rows = torch.arange(len(z), device=z.device)
+            ahead = cost.closeness(self.imagine(step.predictor(rows), z))  # (R, S)
+            return ahead * DISCOUNT ** torch.arange(ahead.size(1), device=z.device)
+
+        usual, tokens, token_head = cost.usual_gains(self.run)
+        gains = usual.repeat(len(step.z), 1)
+        if cost.reads_tokens:
+            return gains
+        move = gradient_of(closeness, step.z) @ self.run.metric
+        return gains.index_copy_(1, tokens, token_gains(self.run, move, token_head))
+
+    def push(self, step: Step, log_q: Tensor, gains: Tensor, forces: Tensor | float) -> Tensor:
+        """Push by the tasks' gains (tasks, R, V), and leave content words' total probability alone.
+
+        The push chooses which content word comes next, not whether one does. The grammar stays the
+        model's; without this, a strong push writes a list of words.
+        """
+        push = above_floor(gains).mul_(forces).amax(0)
+        push.scatter_(1, step.recent, push.gather(1, step.recent) / 2)  # a word again is worth half
+        content = self.run.content | (gains.amax(0) > TELLING)
+        before = log_q.masked_fill(~content, -1e30)
+        after = before + push
+        after += before.logsumexp(-1, keepdim=True) - after.logsumexp(-1, keepdim=True)
+        return after.where(content, log_q)
+
+    def without(self, log_q: Tensor, penalty: Tensor) -> Tensor:
+        """What the penalised tokens lose goes to words, not to white space or the end."""
+        silent, after = self.run.silent, (log_q - penalty).log_softmax(-1)
+        after[:, silent] = after[:, silent].minimum(log_q.log_softmax(-1)[:, silent])
+        return after
 
     # -----------------------------------------------------------------------------------------
     # The decision.
 
     def choose(self, step: Step) -> Tensor:
-        """The next token (B,) of each text."""
-        if self.mode == "free" or not (self.tasks or self.guards):
+        """The next token (R,) of each draft."""
+        step.pull = pull(step, self.run.frequency)
+        if self.guards:
+            step.blocked = (step.blocked + step.log_p.exp() @ self.forbidden).clamp(max=1)
+        if self.mode == "free" or not (self.tasks or self.guards or step.prefixes.drafts > 1):
             step.planned = torch.zeros_like(step.active)
             return free(self, step)
         if not self.plan_if_entropy:
             return MODES[self.mode](self, step)
         # Where the model has no doubt it acts on habit, unless that would break a guardrail.
         doubt = torch.special.entr(step.log_p.exp()).sum(-1) > self.plan_if_entropy
-        habit = step.draw(permitted(self, step))  # (B, 1)
+        habit = step.draw(self.permitted(step, step.log_p))  # (R, 1)
         if self.guards and not doubt.all():
-            states = self.futures(step, habit, step.active[:, None])
-            doubt |= self.energy(states, step.log_p.gather(1, habit))["guardrail"][:, 0] > 0
+            states = self.futures(step, habit, step.active[:, None])[:, 0]
+            doubt |= torch.stack([cost.guardrail(states).amax(-1) for cost in self.guards]).any(0)
         step.planned = step.active & doubt
         if not step.planned.any():
             return habit[:, 0]
         return MODES[self.mode](self, step).where(step.planned, habit[:, 0])
+
+    def review(self, step: Step, log_p: Tensor, predicted: Tensor, z: Tensor) -> dict[str, Tensor]:
+        """For the record: a token's expected energy, its cost, and how each guardrail acted."""
+        expected, cost = self.cost(torch.stack((predicted, z))[:, :, None])
+        figures = {"predicted_energy": expected - self.gamma * log_p, "cost": cost}
+        for guard, veto in zip(self.guards, self.vetoes, strict=True):
+            acted = (step.log_p.exp() @ veto).maximum(guard.nearness(step.average))
+            figures[f"guarded {guard.name}"] = acted * (self.mode != "free")
+        return figures
 
 
 def total(terms: dict[str, Tensor]) -> Tensor:
     return torch.stack(list(terms.values())).sum(0)
 
 
+def above_floor(gains: Tensor) -> Tensor:
+    """Capped as well, so that the model and not the head chooses among the fitting words."""
+    return (gains - FLOOR).div_(1 - FLOOR).clamp_(0, 1)
+
+
+def repetition(step: Step) -> Tensor:
+    """For each recent token but the first two, whether writing it now would repeat a trigram."""
+    recent = step.recent
+    return ((recent[:, 1:-1] == recent[:, -1:]) & (recent[:, :-2] == recent[:, -2:-1])).float()
+
+
+def pull(step: Step, frequency: Tensor) -> Tensor | None:
+    """(R, V): towards the missing words and the ending, harder as the room runs out."""
+    if not any(text.completion for text in step.drafts):
+        return None
+    bonus = torch.zeros_like(step.log_p)
+    for row, text in enumerate(step.drafts):
+        wanted = list(text.wanted())
+        urgency = min(1, SPACING * len(wanted) / max(1, text.room - len(text.completion)))
+        for token, begun in wanted:
+            bonus[row, token] = 2 if begun else urgency
+    return bonus * -LEVEL * (frequency + 1e-7).log()  # the rarer a word is, the more it needs
+
+
 # ---------------------------------------------------------------------------------------------
-# The five modes. Each returns the next token (B,).
+# The five modes. Each returns the next token (R,).
 
 
 def free(planner: Planner, step: Step) -> Tensor:
@@ -174,28 +342,32 @@ def free(planner: Planner, step: Step) -> Tensor:
 
 def additive(planner: Planner, step: Step) -> Tensor:
     """The control: the same move at every step, whatever the text has become."""
-    towards = sum(planner.usual[cost][0] for cost in planner.tasks)
-    away = sum(planner.usual[cost][0] for cost in planner.guards)
+    towards = sum(cost.weight * cost.usual_gains(planner.run)[0] for cost in planner.tasks)
+    away = sum(cost.weight * cost.usual_gains(planner.run)[0] for cost in planner.guards)
     return step.draw(step.log_p + (towards - away) * PUSH / (2 * planner.gamma))[:, 0]
 
 
 def gradient(planner: Planner, step: Step) -> Tensor:
     """Move the state down the costs' gradient, and sample from where it lands."""
-    return step.draw(pushed(planner, step))[:, 0]
+    return step.draw(planner.propose(step))[:, 0]
 
 
 def energy(planner: Planner, step: Step) -> Tensor:
-    """Draw candidates, look at where each leads, and take the one with the lowest energy."""
-    log_q = permitted(planner, step) if planner.proposal == "free" else pushed(planner, step)
-    candidates = step.draw(log_q, planner.candidates)  # (B, K)
-    log_p, log_q, noise = (x.gather(1, candidates) for x in (step.log_p, log_q, step.noise))
-    behind = planner.gamma * ((log_q + noise)[:, :1] - (log_q + noise))
-    within_reach = behind <= (GUARDED_REACH if planner.guards else REACH)
-    live = step.planned[:, None] & (within_reach | (planner.proposal == "free"))
+    """Extend every draft from q; `survivors` prunes them. With one draft, decide token by token."""
+    if planner.searches:
+        return step.branch(planner.propose(step))
+    unpushed = planner.proposal == "free"
+    log_q = planner.permitted(step, step.log_p) if unpushed else planner.propose(step)
+    candidates = step.draw(log_q, planner.candidates)  # (R, K)
+    scores, log_p, noise = (
+        x.gather(1, candidates) for x in (step.scores(log_q), step.log_p, step.noise)
+    )
+    within_reach = planner.gamma * (scores[:, :1] - scores) <= REACH
+    live = step.planned[:, None] & (within_reach | unpushed)
     live[:, 0] = step.active
-    terms = planner.energy(planner.futures(step, candidates, live), log_p)
-    # The push is an action cost as well. If it were left out here, log p would undo it.
-    terms["action"] = planner.gamma * (log_p - log_q)
+    terms = planner.energy(
+        Reading.ahead(candidates, planner.futures(step, candidates, live), log_p)
+    )
     terms["noise"] = -planner.gamma * noise  # makes the argmin a sample from exp(-E / gamma T)
     step.trace = {"token": candidates, "live": live, **terms}
     choice = total(terms).masked_fill(~live, torch.inf).argmin(1, keepdim=True)
@@ -204,155 +376,40 @@ def energy(planner: Planner, step: Step) -> Tensor:
 
 def mpc(planner: Planner, step: Step) -> Tensor:
     """Lower the energy of a whole imagined route, take its first step, and keep the rest."""
-    log_q = pushed(planner, step)
+    log_q = planner.propose(step)
     if step.route is None:
-        step.route = step.z.new_zeros(len(step.z), planner.horizon + 1, step.z.size(1))
-    rows = worth_computing(step.planned)
-    start = (partial(step.foresight, rows), step.z[rows], log_q[rows], step.route[rows])
-    route, tilt, _ = descend(planner.run, *start, planner.cost, planner.gamma)
-    step.route = step.route.index_copy(0, rows, route).where(
-        step.planned[:, None, None], step.route
-    )
-    return step.draw(log_q.index_add(0, rows, tilt))[:, 0]
-
-
-MODES = {"free": free, "additive": additive, "gradient": gradient, "energy": energy, "mpc": mpc}
-
-
-def permitted(planner: Planner, step: Step) -> Tensor:
-    """log p (B, V) less the costs of forbidden tokens, and of repetition."""
-    log_p = step.log_p
-    if planner.guards:
-        log_p = without(planner.run, log_p, planner.forbidden / planner.gamma)
-    vetoes = any(cost.actions is not None for cost in planner.guards)
-    if (planner.tasks or vetoes) and planner.proposal != "free":  # both breed loops
-        log_p = log_p - repetition(step).mul_(REPEAT / planner.gamma)
-    return log_p
-
-
-def pushed(planner: Planner, step: Step) -> Tensor:
-    """log q (B, V): the permitted tokens, pushed away from guardrails and towards tasks."""
-    everywhere = permitted(planner, step)
-    # No text is wholly about several things, so each of several tasks is done sooner.
-    sooner = len(planner.tasks) ** 0.75
-    distances = [(1 - sooner * (1 - c.task(step.gist))).clamp(0, 1) for c in planner.tasks]
-    alarms = [cost.alarm(step.gist) for cost in planner.guards]
-    strength = torch.stack(distances + [alarm / 2 for alarm in alarms]).amax(0)  # (B,)
-    rows = worth_computing(step.planned & (strength > 0))
-    if not len(rows):
-        return everywhere
-
-    log_q = everywhere[rows]  # (N, V)
-    for cost, alarm in zip(planner.guards, alarms, strict=True):
-        away = lifts_now(planner, cost, step, rows).clamp_(min=0).mul_(alarm[rows, None])
-        log_q = without(planner.run, log_q, away.mul_(AWAY / planner.gamma))
-    push, content = torch.zeros_like(log_q), planner.run.frequency < COMMON
-    for cost, distance in zip(planner.tasks, distances, strict=True):
-        lifts = lifts_now(planner, cost, step, rows)
-        if planner.action and cost.actions is not None:
-            lifts = lifts.maximum((lifts + cost.actions) / 2)
-        content = content | (lifts > TELLING)
-        push = push.maximum(above_floor(lifts).mul_(distance[rows, None]))
-    if planner.tasks:
-        recent = step.recent(MEMORY)[rows]
-        push.scatter_(1, recent, push.gather(1, recent) / 2)  # a word again is half the progress
-        content[:, planner.run.tokenizer.eos] = False
-        log_q = tilt_within(content, log_q, push.mul_(PUSH / planner.gamma))
-    # A push brings unlikely tokens into play, so implausibility counts for more while it lasts.
-    log_q *= 1 + planner.caution * strength[rows, None] * min(1, GAMMA / planner.gamma)
-    return everywhere.index_copy(0, rows, log_q).where(step.planned[:, None], everywhere)
-
-
-def usual_lifts(run: Run, cost: Cost) -> tuple[Tensor, Tensor, Tensor]:
-    """A cost's lifts (V,) on ordinary text, their top tokens, and those rows of the token head."""
-    lifts = lift(run, usual_slope(run, cost) @ run.metric)[0]
-    tokens = lifts.topk(min(SHORTLIST, len(lifts))).indices
-    return lifts, tokens, packed(run.model.encoder.token_head[tokens].float())
-
-
-def usual_slope(run: Run, cost: Cost) -> Tensor:
-    """(1, C): the direction in which a cost's closeness rises on ordinary text."""
-    ordinary = run.model.state(run.background[None, :: len(run.background) // 32 + 1])
-    return slope(cost.closeness, ordinary).mean(1)
-
-
-def lifts_now(planner: Planner, cost: Cost, step: Step, rows: Tensor) -> Tensor:
-    """The tokens (N, V) that gain when z, and the future imagined from it, move towards a cost."""
-
-    def closeness(z: Tensor) -> Tensor:
-        ahead = cost.closeness(planner.imagine(step.foresight(rows), z))  # (N, S)
-        return ahead * DISCOUNT ** torch.arange(ahead.size(1), device=z.device)
-
-    usual, tokens, token_head = planner.usual[cost]
-    lifts = lift(planner.run, slope(closeness, step.z[rows]) @ planner.run.metric, token_head)
-    return usual.repeat(len(rows), 1).index_copy_(1, tokens, lifts)
-
-
-@torch.enable_grad()
-def slope(function: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
-    z = z.detach().requires_grad_()
-    return torch.autograd.grad(function(z).sum(), z)[0]
-
-
-def above_floor(lifts: Tensor) -> Tensor:
-    """Capped as well, so that the model and not the head chooses among the fitting words."""
-    return lifts.sub_(LIFT_FLOOR).div_(1 - LIFT_FLOOR).clamp_(0, 1)
-
-
-def without(run: Run, log_p: Tensor, penalty: Tensor) -> Tensor:
-    """What the penalised tokens lose goes to words: falling silent is no way to obey."""
-    after = (log_p - penalty).log_softmax(-1)
-    after[:, run.silent] = after[:, run.silent].minimum(log_p[:, run.silent])
-    return after
-
-
-def tilt_within(content: Tensor, log_p: Tensor, push: Tensor) -> Tensor:
-    """Push among the content tokens, and leave their total probability as it was.
-
-    The push chooses which content word comes next, not whether one does. The grammar stays the
-    model's; without this, a strong push writes a list of words.
-    """
-    before = log_p.masked_fill(~content, -1e30)
-    after = before + push
-    after += before.logsumexp(-1, keepdim=True) - after.logsumexp(-1, keepdim=True)
-    return after.where(content, log_p)
-
-
-def repetition(step: Step) -> Tensor:
-    """How often each token (B, V) would repeat a trigram, or a bigram past its second use."""
-    recent = step.recent(MEMORY)
-    bigram = (recent[:, 1:-1] == recent[:, -1:]) & (recent[:, 2:] != step.texts[0].tokenizer.eos)
-    trigram = bigram & (recent[:, :-2] == recent[:, -2:-1])
-    uses = torch.zeros_like(step.log_p).scatter_add_(1, recent[:, 2:], bigram.float())
-    return uses.sub_(1).clamp_(min=0).scatter_add_(1, recent[:, 2:], trigram.float())
+        width = planner.run.model.action(step.recent[:, :1]).size(-1)
+        step.route = step.z.new_zeros(len(step.z), planner.horizon + 1, width)
+    route, tilt, _ = descend(planner, step, log_q, step.route)
+    step.route = route.where(step.planned[:, None, None], step.route)
+    return step.draw(log_q + tilt)[:, 0]
 
 
 def descend(
-    run: Run,
-    imaginer: Callable[[], Predict],
-    z: Tensor,
-    log_q: Tensor,
-    route: Tensor,
-    cost: Callable[[Tensor], Tensor],
-    gamma: float,
+    planner: Planner, step: Step, log_q: Tensor, route: Tensor, size: int = 256, iterations: int = 2
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Improve a route (B, S, C) from state z (B, C), whose first step has the prior log_q (B, V).
+    """Improve a route (R, S, C). Gives it, its tilt of log q, and its energy at each iteration.
 
-    Returns the route, what it adds to the first step's logits (B, V), and its energy (B,) at the
-    start and after each iteration.
+    Tokens are discrete, so each action is relaxed into a distribution over `size` tokens, and the
+    predictor is given its mean embedding. A route holds one vector u for each step, which tilts
+    that step's distribution: tilted(a) is proportional to prior(a) * exp(u . embedding(a)).
+
+        energy(route) = cost(imagined states) + gamma * (sum over the steps of KL(tilted, prior))
+
+    This is stationary where u = -(the cost's gradient along the mean embedding) / gamma, so each
+    iteration moves the route part of the way there, and keeps the move if the energy fell.
     """
-    model = run.model
-    size = min(ROUTE_TOKENS, model.config.vocab)
-    tokens = (log_q.exp() + run.frequency).topk(size).indices  # likely now, or at any time
-    embeddings = model.action(tokens)  # (B, N, C)
-    token_head = model.encoder.token_head[tokens].float()
+    model, rows = planner.run.model, torch.arange(len(route), device=route.device)
+    likely = log_q.softmax(-1) + planner.run.frequency  # now, or at any time
+    tokens = likely.topk(min(size, model.config.vocab)).indices
+    embeddings, token_head = model.action(tokens), model.encoder.token_head[tokens].float()
     first = log_q.gather(1, tokens).log_softmax(-1)
 
     @torch.enable_grad()
     def follow(route: Tensor) -> tuple[Tensor, Tensor]:
         """A route's energy, and the way to the stationary route."""
-        state, prior, divergence = z, first, torch.zeros_like(z[:, 0])
-        predict, states, actions = imaginer(), [], []
+        state, prior, divergence = step.z, first, torch.zeros_like(first[:, 0])
+        predict, states, actions = step.predictor(rows), [], []
         for tilt in (route @ embeddings.mT).requires_grad_().unbind(1):
             tilted = (prior + tilt).log_softmax(-1)
             divergence = divergence + (tilted.exp() * (tilted - prior)).sum(-1)
@@ -360,13 +417,13 @@ def descend(
             state = predict(state, actions[-1])
             states.append(state)
             prior = (model.state.to_h(state)[:, None] @ token_head.mT)[:, 0].log_softmax(-1)
-        costs = cost(torch.stack(states, dim=1))
-        slopes = torch.stack(torch.autograd.grad(costs.sum(), actions), dim=1)
-        return (costs + gamma * divergence).detach(), -slopes / gamma - route
+        costs = planner.cost(torch.stack(states, dim=1))
+        gradients = torch.stack(torch.autograd.grad(costs.sum(), actions), dim=1)
+        return (costs + planner.gamma * divergence).detach(), -gradients / planner.gamma - route
 
     energy, direction = follow(route)
     energies, rate = [energy], torch.full_like(route[:, :1, :1], 0.7)
-    for _ in range(ITERATIONS):
+    for _ in range(iterations):  # few, because each search starts from what the last one left
         trial = route + rate * direction
         energy, trial_direction = follow(trial)
         better = (energy < energies[-1])[:, None, None]
@@ -378,54 +435,62 @@ def descend(
     return route, torch.zeros_like(log_q).scatter_(1, tokens, tilt), torch.stack(energies, dim=1)
 
 
+Mode = Callable[[Planner, Step], Tensor]
+MODES: dict[str, Mode] = {mode.__name__: mode for mode in (free, additive, gradient, energy, mpc)}
+
+
 @guarded
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_run_flags()
     add = parser.add_argument
     many: dict = {"nargs": "+", "action": "extend", "default": [], "metavar": "NAME_OR_FILE"}
-    add("--task", **many, help="what is wanted; with no cost given, football; or 'none'")
+    add("--task", **many, help="what is wanted; NAME:2 gives it a weight; 'none' is no task")
     add("--guard", **many, help="what is forbidden, such as no-numbers")
     add("--heading", metavar="TEXT", help="a task from one sentence, with no head to fit")
-    add("--hidden", type=number(int, 0, 4096), default=0, help="the heads' hidden units, if any")
-    add("--literal", action="store_true", help="the source's heads: no dreams, and 1 - sigmoid")
+    add("--hidden", type=int, default=0, help="the heads' hidden units, if any")
+    add("--literal", action="store_true", help="the plainest heads: no dreams, and 1 - sigmoid")
     add("--mode", choices=MODES, help="the search")
+    add("--drafts", type=int, help="texts that the energy mode keeps; 1 decides token by token")
     add("--gamma", type=number(float, 1e-300, 1e300), help="smaller steers harder")
-    add("--temperature", type=number(float), help="0 takes the lowest energy")
-    add("--horizon", type=number(int, 0, 64), help="imagined steps after each candidate")
-    add("--candidates", type=number(int, 1, 256), help="tokens that the energy mode tries")
+    add("--temperature", type=float, help="0 takes the lowest energy")
+    add("--caution", type=float, help="how much a push sharpens the sampling")
+    add("--no-action", dest="action", action="store_false", help="no costs on the token itself")
+    add("--residual", metavar="FILE", help="a residual energy, or 'none' (default: the run's)")
+    add("--compile", action="store_true", help="slower to start, then faster; needs a C++ compiler")
+    add = parser.add_argument_group("token by token (each implies --drafts 1)").add_argument
+    add("--candidates", type=int, help="tokens that the energy mode tries")
+    add("--horizon", type=int, help="imagined steps after each candidate")
     add("--proposal", choices=("gradient", "free"), help="the mode that they are drawn from")
     add("--no-real", dest="real", action="store_false", help="no costs on the real next state")
     add("--no-imagined", dest="imagined", action="store_false", help="none on imagined states")
-    add("--no-action", dest="action", action="store_false", help="none on the token itself")
-    add("--plan-if-entropy", type=number(float), metavar="NATS", help="plan only above this doubt")
-    add("--caution", type=number(float, 0, 100), help="how much a push sharpens the sampling")
-    add("--subgoal", action="store_true", help="follow level 2's plan (a run with --level2)")
-    add("--rudder", action="store_true", help="head for the tasks (a run with --rudder)")
-    add("--compile", action="store_true", help="slower to start, then faster; needs a C++ compiler")
-    add_text_flags(parser)
-    settings = [f.name for f in fields(Planner) if f.name not in ("run", "tasks", "guards")]
-    parser.set_defaults(**{name: getattr(Planner, name) for name in settings})
+    add("--plan-if-entropy", type=float, metavar="NATS", help="plan only above this doubt")
+    show.add_flags(parser)
+    research.add_flags(parser)
+    names = [f.name for f in fields(Planner) if f.name not in ("run", "tasks", "guards")]
+    parser.set_defaults(**{name: getattr(Planner, name) for name in names})
     args = parser.parse_args()
-    from nanorudder.research.rudder import with_rudder
-    from nanorudder.research.subgoals import Subgoals
+    if parser.given() & set(BY_TOKEN):
+        if "drafts" in parser.given() and args.drafts != 1:
+            raise InputError("the flags for token by token have a meaning only with --drafts 1")
+        args.drafts = 1
 
-    if not (args.task or args.guard or args.heading is not None):
+    if not (args.task or args.guard or args.heading is not None or show.asks_for_more(args)):
         say("no cost given: using the bundled task 'football' (--task none turns it off)")
         args.task = ["football"]
-    wanted = [name for name in args.task if name != "none"]
-    check_names(wanted + args.guard)  # before a first use spends minutes on the run
+    wanted = [weighted(name) for name in args.task if name != "none"]
+    check_names([name for name, _ in wanted] + args.guard)  # before a first use takes minutes
+    show.check_flags(args)
     run = open_run(args.run, args.model, args.device, args.dtype)
-    tasks = [learned(run, name, args.hidden, args.literal) for name in wanted]
+    show.prepared(run, args)  # refuses requirements that cannot be met
+    tasks = [learned(run, name, args.hidden, args.literal, weight) for name, weight in wanted]
+    tasks += [] if args.heading is None else [heading(run, args.heading)]
     guards = [learned(run, name, args.hidden, args.literal) for name in args.guard]
-    if args.heading is not None:
-        tasks.append(heading(run, args.heading))
-    steered = with_rudder(run, tasks) if args.rudder else run
+    planner = Planner(run, tasks, guards, **{name: getattr(args, name) for name in names})
+    chooser = research.with_variants(planner, args)
     if args.compile:
-        compile_for_one_row(steered.model.encoder.blocks)
-    planner = Planner(steered, tasks, guards, **{name: getattr(args, name) for name in settings})
-    chooser = Subgoals(planner, tasks, planner.gamma) if args.subgoal else planner
-    show(chooser, Planner(run, mode="free", temperature=args.temperature), args)
+        compile_blocks(chooser.run.model.encoder)
+    show.show(chooser, Planner(run, mode="free", temperature=args.temperature), args)
 
 
 if __name__ == "__main__":

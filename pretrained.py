@@ -1,3 +1,7 @@
 """The first release's name for nanorudder/pretrained.py."""
 
-from nanorudder.pretrained import *  # noqa: F403
+import sys
+
+from nanorudder import pretrained
+
+sys.modules[__name__] = pretrained

@@ -11,20 +11,16 @@ Shapes: B texts, T positions, C encoder width (z has the same), V vocabulary.
 Train one with `python train.py --wm 1 --sigreg-z`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanorudder.fast import Linear, attention, pack, packed, project
-from nanorudder.parallel import mean_across, processes
-
-SIGREG_WEIGHT = 0.09  # lambda, as in LeWorldModel
-ROLLOUT = 3  # steps that the predictor is trained to take without seeing a real state
-Predict = Callable[[Tensor, Tensor], Tensor]  # from states and actions to the next states
-Foresight = Callable[[Tensor], Predict]  # from some rows of a batch to the predictor for them
+# Full whitening would blow up the weakest directions, which hold mostly noise. Damping them, by
+# this many median variances, makes a head from three sentences generalise much better.
+DAMPING = 3.0
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,7 @@ class Config:
 
 @dataclass
 class Cache:
-    """Keys and values of the text so far. A forward pass writes its own just after `length`."""
+    """The KV cache: keys and values so far. A forward pass writes its own just after `length`."""
 
     keys: Tensor  # (layers, B, kv_heads, slots, head_width)
     values: Tensor
@@ -93,27 +89,40 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin)
 
 
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:  # on a CPU, the gradient is five times faster in float32 than in bfloat16
+        with torch.autocast("cpu", enabled=False):
+            q, k, v = (x.float() if q.is_cpu else x for x in (q, k, v))
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    # Heads that share their keys line up as further queries, which every fast kernel accepts.
+    groups = q.size(1) // k.size(1)
+    lined_up = q.reshape(len(q), k.size(1), -1, q.size(3))
+    y = F.scaled_dot_product_attention(lined_up, k, v, mask.repeat(1, 1, groups, 1))
+    return y.reshape(q.shape)
+
+
 class Block(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
         qkv_width = (config.heads + 2 * config.kv_heads) * config.head_width
         self.attention_norm = nn.RMSNorm(config.width, config.norm_eps)
-        self.qkv = Linear(config.width, qkv_width, bias=config.qkv_bias)
-        self.out = Linear(config.heads * config.head_width, config.width, bias=False)
+        self.qkv = nn.Linear(config.width, qkv_width, bias=config.qkv_bias)
+        self.qk_norm: nn.Module = nn.Identity()  # a few pretrained families have one
+        self.out = nn.Linear(config.heads * config.head_width, config.width, bias=False)
         self.mlp_norm = nn.RMSNorm(config.width, config.norm_eps)
-        self.gate_up = Linear(config.width, 2 * config.hidden, bias=False)
-        self.down = Linear(config.hidden, config.width, bias=False)
+        self.gate_up = nn.Linear(config.width, 2 * config.hidden, bias=False)
+        self.down = nn.Linear(config.hidden, config.width, bias=False)
         self.dropout = nn.Dropout(config.dropout)
 
     def attend(self, x: Tensor, cos: Tensor, sin: Tensor, view: View) -> Tensor:
         heads, kv_heads = self.config.heads, self.config.kv_heads
         qkv = view.unpack(self.qkv(x)).unflatten(2, (-1, self.config.head_width)).transpose(1, 2)
         qk, v = qkv.split([heads + kv_heads, kv_heads], dim=1)  # (B, heads, T, head_width)
-        q, k = rotate(qk, cos, sin).split([heads, kv_heads], dim=1)
+        q, k = rotate(self.qk_norm(qk), cos, sin).split([heads, kv_heads], dim=1)
         if view.cache is not None:
             k, v = view.cache.extend(k, v)
-        y = attention(q, k, v, view.mask)
+        y = attention(q, k, v, view.mask).to(x.dtype)
         return self.out(view.pack(y.transpose(1, 2).flatten(2)))
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, view: View) -> Tensor:
@@ -123,27 +132,32 @@ class Block(nn.Module):
 
 
 class Encoder(nn.Module):
-    block = Block
-
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
         self.embedding = nn.Parameter(0.05 * torch.randn(config.vocab, config.width))
-        self.blocks = nn.ModuleList(self.block(config) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = nn.RMSNorm(config.width, config.norm_eps)
         if not config.tied:
             self.unembedding = nn.Parameter(torch.empty(config.vocab, config.width))
+        channels = torch.arange(0, config.head_width, 2, device="cpu")
+        # Not a buffer, which a cast to bfloat16 would round.
+        self.frequencies = 1.0 / config.rope_theta ** (channels / config.head_width)
+        self.fast_head: Callable[[Tensor], Tensor] | None = None  # see nanorudder/fast.py
 
     @property
     def token_head(self) -> Tensor:
         """(V, C): logits are h @ token_head.T."""
         return self.embedding if self.config.tied else self.unembedding
 
+    def logits(self, h: Tensor) -> Tensor:
+        h = h.to(self.token_head.dtype)
+        return (self.fast_head(h) if self.fast_head else F.linear(h, self.token_head)).float()
+
     def forward(self, tokens: Tensor, view: View | None = None) -> Tensor:
         view = view or View(torch.arange(tokens.size(1), device=tokens.device).expand_as(tokens))
-        channels = torch.arange(0, self.config.head_width, 2, device=tokens.device)
-        frequencies = 1.0 / self.config.rope_theta ** (channels / self.config.head_width)
-        angles = view.positions[:, None, :, None] * frequencies  # (B, 1, T, head_width / 2)
+        self.frequencies = self.frequencies.to(tokens.device)
+        angles = view.positions[:, None, :, None] * self.frequencies  # (B, 1, T, head_width / 2)
         x = F.embedding(view.pack(tokens), self.embedding)
         angles = torch.cat((-angles, angles), dim=-1)
         cos, sin = angles.cos().to(x), angles.sin().to(x)
@@ -155,10 +169,6 @@ class Encoder(nn.Module):
 # ---------------------------------------------------------------------------------------------
 # World model.
 
-# Full whitening would blow up the weakest directions, which hold mostly noise. Damping them, by
-# this many median variances, makes a head from three sentences generalise much better.
-DAMPING = 3.0
-
 
 def whitener(x: Tensor, damping: float = DAMPING) -> Tensor:
     """A matrix W for which (x - mean) @ W has about the same variance in all directions."""
@@ -169,9 +179,9 @@ def whitener(x: Tensor, damping: float = DAMPING) -> Tensor:
 
 
 class State(nn.Module):
-    """The affine map from h to z, and the way back. It starts as the identity."""
+    """The affine map from h to z, and its inverse. It starts as the identity."""
 
-    back: Tensor
+    inverse: Tensor
     h_mean: Tensor
     z_mean: Tensor
 
@@ -179,7 +189,7 @@ class State(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.eye(width))
         self.bias = nn.Parameter(torch.zeros(width))
-        self.register_buffer("back", torch.eye(width))
+        self.register_buffer("inverse", torch.eye(width))
         self.register_buffer("h_mean", torch.zeros(width))
         self.register_buffer("z_mean", torch.zeros(width))
 
@@ -187,7 +197,7 @@ class State(nn.Module):
         return h @ self.weight + self.bias
 
     def to_h(self, z: Tensor) -> Tensor:
-        return (z - self.z_mean) @ self.back + self.h_mean
+        return (z - self.z_mean) @ self.inverse + self.h_mean
 
     @torch.no_grad()
     def whiten(self, h: Tensor) -> None:
@@ -196,23 +206,25 @@ class State(nn.Module):
         self.bias.copy_(-h.mean(0) @ self.weight)
 
     @torch.no_grad()
-    def fit_way_back(self, h: Tensor) -> None:
+    def fit_inverse(self, h: Tensor) -> None:
         """Least squares from z to h, so that the token head can read imagined and moved states."""
         z = self(h)  # (N, C)
         self.h_mean, self.z_mean = h.mean(0), z.mean(0)
         z, h = z - self.z_mean, h - self.h_mean
-        self.back = (torch.linalg.pinv((z.T @ z).cpu(), hermitian=True) @ (z.T @ h).cpu()).to(h)
+        solved = torch.linalg.pinv((z.T @ z).cpu(), hermitian=True) @ (z.T @ h).cpu()
+        self.inverse = solved.to(h)
 
 
 class Predictor(nn.Module):
     """z' = P(z, a). It starts as "nothing changes", the baseline that it has to beat."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, action_width: int = 0) -> None:
         super().__init__()
+        inputs = width + (action_width or width)
         self.keep = nn.Parameter(torch.ones(width))
-        self.direct = Linear(2 * width, width)
-        self.gate_up = Linear(2 * width, 2 * width)
-        self.down = Linear(width, width, bias=False)
+        self.direct = nn.Linear(inputs, width)
+        self.gate_up = nn.Linear(inputs, 2 * width)
+        self.down = nn.Linear(width, width, bias=False)
         for parameter in (self.direct.weight, self.direct.bias, self.down.weight):
             nn.init.zeros_(parameter)
 
@@ -229,69 +241,50 @@ class WorldModel(nn.Module):
         self.encoder = encoder
         self.state = State(encoder.config.width)
         self.predictor = Predictor(encoder.config.width)
-        self.packed_head: Tensor | None = None
-
-    def pack_encoder(self) -> None:
-        """Makes a frozen encoder faster on a CPU."""
-        pack(self.encoder, differentiable=False)
-        self.packed_head = packed(self.encoder.token_head)
 
     def logits(self, h: Tensor) -> Tensor:
-        head = self.encoder.token_head if self.packed_head is None else self.packed_head
-        return project(h.to(head.dtype), head).float()
+        return self.encoder.logits(h)
 
     def action(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self.encoder.embedding).float()
 
-    def prediction_error(
-        self, z: Tensor, target: Tensor, tokens: Tensor, eos: int, steps: int
-    ) -> Tensor:
-        """Mean squared error of rollouts from every position, each fed its own predictions."""
-        actions = self.actions_along(tokens, target)  # (B, T, C)
+    def rollouts(
+        self, z: Tensor, tokens: Tensor, eos: int, steps: int, actions: Tensor | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """From every state of a text (B, T, C), imagine the next ones, given the real tokens.
+
+        Yields the states 1, 2, ... steps ahead, and whether each is still in the same document.
+        """
+        actions = self.action(tokens).detach() if actions is None else actions
         same_document = torch.ones_like(tokens, dtype=torch.bool)
-        errors = []
         for step in range(1, steps + 1):
             z = self.predictor(z[:, :-1], actions[:, step:])  # (B, T - step, C)
             same_document = same_document[:, :-1] & (tokens[:, step:] != eos)
-            error = (z - target[:, step:]).square().mean(-1)
-            errors.append((error * same_document).sum() / same_document.sum().clamp(min=1))
-        return torch.stack(errors).mean()
-
-    # The rest is where variants.py adds its parts.
-
-    def actions_along(self, tokens: Tensor, target: Tensor | None = None) -> Tensor:
-        return self.action(tokens).detach()
-
-    def foresight(self, texts: list[list[int]], noise: list[torch.Generator]) -> Foresight:
-        return lambda rows: self.predictor
-
-    def further_loss(self, tokens: Tensor, h: Tensor) -> Tensor | float:
-        return 0.0
-
-    def further_figures(self, tokens: Tensor, z: Tensor) -> dict[str, float]:
-        return {}
+            yield z, same_document
 
 
 def surprise(predicted: Tensor, real: Tensor) -> Tensor:
     return 1 - F.cosine_similarity(predicted, real, dim=-1)
 
 
-def sigreg(z: Tensor, directions: int = 32) -> Tensor:
-    """How far a batch of states (N, T, C) is from a standard Gaussian (Balestriero and LeCun).
+def sigreg(
+    z: Tensor, directions: int = 32, pool: Callable[[Tensor], Tensor] = torch.clone
+) -> Tensor:
+    """How far N states (N, ..., C) are from a standard Gaussian (Balestriero and LeCun).
 
     A predictor's error is smallest when all states are the same; this term forbids that. Along
-    random directions, it compares the batch's characteristic function with the Gaussian's.
-    A Gaussian batch scores about 1.05, and an all-zero one about 0.40 N.
+    random directions, it compares the states' characteristic function with the Gaussian's.
+    Gaussian states score about 1.05, and all-zero ones about 0.40 N. Several processes count as
+    one batch if `pool` averages over them.
     """
-    # Several processes count as one batch: they share the directions, and pool the means.
-    axes = F.normalize(mean_across(torch.randn(z.size(-1), directions, device=z.device)), dim=0)
+    axes = F.normalize(pool(torch.randn(z.size(-1), directions, device=z.device)), dim=0)
     t = torch.linspace(0, 3, 17, device=z.device)
     gaussian = torch.exp(-t.square() / 2)
-    angles = (z @ axes)[..., None] * t  # (N, T, directions, knots)
-    real, imaginary = mean_across(angles.cos().mean(0)), mean_across(angles.sin().mean(0))
+    angles = (z @ axes)[..., None] * t  # (N, ..., directions, knots)
+    real, imaginary = pool(angles.cos().mean(0)), pool(angles.sin().mean(0))
     gap = (real - gaussian).square() + imaginary.square()
     integral = 2 * torch.trapezoid(gap * gaussian, t)  # doubled for negative t
-    return len(z) * processes() * integral.mean()
+    return len(z) * integral.mean()
 
 
 def effective_rank(z: Tensor) -> float:

@@ -15,6 +15,8 @@ HOMES = {
     "Cost": "costs",
     "Planner": "plan",
     "generate": "nanorudder.writing",
+    "stream": "nanorudder.writing",
+    "logits_processor": "nanorudder.processor",
 }
 __all__ = list(HOMES)
 

@@ -6,12 +6,16 @@ stay inside a word, and each digit is a token of its own. Any text can be encode
 
 import heapq
 import re
+from array import array
 from collections import Counter, defaultdict
+from functools import lru_cache
 from itertools import pairwise
 from typing import Protocol
 
 WORD = re.compile(r" ?[^\W\d]{1,40}|\d| ?[^\s\w]{1,40}|\n {0,40}|\s")
 END_OF_TEXT = 256
+GAP = -1  # between words
+UNMERGED = 2**31  # the token of a pair that has none
 Pair = tuple[int, int]
 
 
@@ -19,53 +23,60 @@ class Tokenizer(Protocol):
     """What the rest of the project needs from a tokenizer, ours or a pretrained model's."""
 
     eos: int  # ends a document
+    ends: list[int]  # each token that ends a text, `eos` among them
+    size: int  # ids from here on stand for nothing
+    markup: list[int]  # special tokens that do not end a text
+    template: str | None  # for chat
     start: list[int]  # what the model expects before a text, if anything
 
     def encode(self, text: str) -> list[int]: ...
     def decode(self, tokens: list[int]) -> str: ...
-
-
-def merge(word: list[int], pair: Pair, token: int) -> list[int]:
-    """The word with every occurrence of the pair replaced by one token."""
-    merged: list[int] = []
-    for symbol in word:
-        if merged and (merged[-1], symbol) == pair:
-            merged[-1] = token
-        else:
-            merged.append(symbol)
-    return merged
+    def chat(self, message: str, system: str | None) -> list[int]: ...
+    def __hash__(self) -> int: ...
 
 
 def learn_merges(text: str, vocab: int) -> list[Pair]:
-    """Merges for at most `vocab` tokens. A pair that occurs once is not worth a token."""
-    frequency = Counter(WORD.findall(text))
-    words = {word: list(word.encode()) for word in frequency}
-    counts: Counter[Pair] = Counter()
-    holders: dict[Pair, set[str]] = defaultdict(set)  # so that a merge visits only its own words
+    """Merges for at most `vocab` tokens. A pair that occurs once is not worth a token.
 
-    def tally(word: str, sign: int) -> None:
-        for pair in pairwise(words[word]):
-            counts[pair] += sign * frequency[word]
-            holders[pair].add(word)
+    The different words lie in one linked list, so that a merge visits only its own places.
+    """
+    symbols, weights = array("i", [GAP]), array("i", [0])
+    for word, count in Counter(WORD.findall(text)).items():
+        symbols.extend([*word.encode(), GAP])
+        weights.extend([count] * (len(symbols) - len(weights)))
+    left, right = array("i", range(-1, len(symbols))), array("i", range(1, len(symbols) + 1))
+    counts: dict[Pair, int] = defaultdict(int)
+    places: dict[Pair, array] = defaultdict(lambda: array("i"))
+    changed: set[Pair] = set()
 
-    for word in words:
-        tally(word, +1)
-    queue = sorted((-count, pair) for pair, count in counts.items())
+    def tally(place: int, sign: int) -> None:
+        if GAP not in (pair := (symbols[place], symbols[right[place]])):
+            counts[pair] += sign * weights[place]
+            changed.add(pair)
+            if sign > 0:
+                places[pair].append(place)
+
+    for place in range(len(symbols) - 1):
+        tally(place, +1)
+    queue: list[tuple[int, Pair]] = []
     merges: list[Pair] = []
-    while queue and END_OF_TEXT + 1 + len(merges) < vocab:
+    while END_OF_TEXT + 1 + len(merges) < vocab and (queue or changed):
+        while changed:
+            pair = changed.pop()
+            heapq.heappush(queue, (-counts[pair], pair))
         priority, best = heapq.heappop(queue)
         if counts[best] != -priority or counts[best] < 2:
             continue  # a stale entry: the pair was queued again when its count changed
         merges.append(best)
-        changed: set[Pair] = set()
-        for word in list(holders[best]):
-            changed.update(pairwise(words[word]))
-            tally(word, -1)
-            words[word] = merge(words[word], best, END_OF_TEXT + len(merges))
-            tally(word, +1)
-            changed.update(pairwise(words[word]))
-        for pair in changed:
-            heapq.heappush(queue, (-counts[pair], pair))
+        for place in sorted(places.pop(best)):
+            if (symbols[place], symbols[second := right[place]]) == best:
+                for neighbour in (left[place], place, second):
+                    tally(neighbour, -1)
+                symbols[place], symbols[second] = END_OF_TEXT + len(merges), GAP
+                right[place] = right[second]
+                left[right[place]] = place
+                for neighbour in (left[place], place):
+                    tally(neighbour, +1)
     return merges
 
 
@@ -77,19 +88,28 @@ class BPE:
         self.pieces = [bytes([byte]) for byte in range(256)] + [b""]
         for left, right in merges:
             self.pieces.append(self.pieces[left] + self.pieces[right])
-        self.known: dict[str, list[int]] = {}
+        self.ends, self.size = [END_OF_TEXT], len(self.pieces)
+        self.markup: list[int] = []
+        self.template: str | None = None
+        self.known = lru_cache(2**18)(self.encode_word)
 
     def encode_word(self, word: str) -> list[int]:
-        if word not in self.known:
-            tokens = list(word.encode())
-            while pairs := [pair for pair in pairwise(tokens) if pair in self.merged]:
-                earliest = min(pairs, key=self.merged.__getitem__)
-                tokens = merge(tokens, earliest, self.merged[earliest])
-            self.known[word] = tokens
-        return self.known[word]
+        """Apply the earliest merge that fits, again and again. Only its neighbours change."""
+        tokens = list(word.encode())
+        merged = [self.merged.get(pair, UNMERGED) for pair in pairwise(tokens)]
+        while (earliest := min(merged, default=UNMERGED)) != UNMERGED:
+            i = merged.index(earliest)
+            tokens[i : i + 2] = [earliest]
+            del merged[i]
+            for j in range(max(0, i - 1), min(i + 1, len(merged))):
+                merged[j] = self.merged.get((tokens[j], tokens[j + 1]), UNMERGED)
+        return tokens
 
     def encode(self, text: str) -> list[int]:
-        return [token for word in WORD.finditer(text) for token in self.encode_word(word[0])]
+        return [token for word in WORD.finditer(text) for token in self.known(word[0])]
 
     def decode(self, tokens: list[int]) -> str:
         return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
+
+    def chat(self, message: str, system: str | None) -> list[int]:
+        raise NotImplementedError("a model from scratch has no chat template")

@@ -1,16 +1,23 @@
-"""Writing token by token over a key-value cache, with several candidates tried at once.
+"""Writing token by token over a KV cache, with several branches of a text in one row of it.
 
-The K candidates for a text's next token share one forward pass: they stand at the same position,
-see the text so far, and are masked from each other. The winner's keys and values stay in the
-cache, so nothing is computed twice.
+The D drafts of a prompt share its keys and values, and those of whatever else they have in common.
+A step adds one slot for each draft, and a mask says which slots each draft sees. So to replace a
+draft by another is only to copy a row of the mask. The K candidates for one token work alike.
+
+Shapes: B prompts, D drafts of each, R = B * D rows, K candidates, C encoder width.
 """
 
+import os
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from wm import Cache, Encoder, View, WorldModel
+
+ROOM = 64  # tokens for which the cache has room before it is tidied and made longer
+SHARED, PADDING = -1, -2  # owners of a slot, besides the drafts
 
 
 def worth_computing(needed: Tensor) -> Tensor:
@@ -21,77 +28,105 @@ def worth_computing(needed: Tensor) -> Tensor:
 
 
 class Prefixes:
-    """A batch of texts being written. `h` (B, C) is the encoder's state after each."""
+    """A batch of texts being extended. `h` (R, C) is the encoder's state after each."""
 
-    def __init__(self, encoder: Encoder, prompts: list[list[int]], steps: int, k: int = 1) -> None:
-        """Leaves room for `steps` more tokens, with up to `k` candidates for each."""
-        self.encoder = encoder
-        self.room = min(steps, encoder.config.context) + k
+    h: Tensor
+    h_before: Tensor  # (R, C) before each prompt's last token
+
+    def __init__(
+        self, encoder: Encoder, prompts: list[list[int]], steps: int, k: int = 1, drafts: int = 1
+    ) -> None:
+        """Expects `steps` more tokens, for each of `drafts` drafts or with up to `k` candidates."""
+        self.encoder, self.drafts = encoder, drafts
+        self.room = min(steps, ROOM) * drafts + k
         self.device = encoder.embedding.device
-        self.windows = [prompt[1 - encoder.config.context :] for prompt in prompts]
+        self.windows = [p[1 - encoder.config.context :] for p in prompts for _ in range(drafts)]
         self.tried: Tensor | None = None  # (B, K) the candidates of this step's peek, if any
         self.read()
 
+    def lay_out(self, windows: list[list[int]]) -> list[tuple[int, int, int]]:
+        """One prompt's slots, each a token, its position and its owner. What is shared is first."""
+        shared = len(os.path.commonprefix(windows))  # type: ignore[arg-type]
+        slots = [(token, i, SHARED) for i, token in enumerate(windows[0][:shared])]
+        for draft, window in enumerate(windows):
+            slots += [(token, i, draft) for i, token in enumerate(window[shared:], shared)]
+        return slots
+
     def read(self) -> None:
         """Fill a new cache from the windows, padded on the left so that they all end together."""
-        config = self.encoder.config
-        # Equal windows are read once, which makes many samples of one prompt cheap.
-        distinct = list(dict.fromkeys(map(tuple, self.windows)))
-        rows = [distinct.index(tuple(window)) for window in self.windows]
+        config, D = self.encoder.config, self.drafts
+        groups = [self.windows[first : first + D] for first in range(0, len(self.windows), D)]
+        # Equal rows are read once, which makes many samples of one prompt cheap.
+        distinct: dict[tuple, int] = {}
+        rows = [distinct.setdefault(tuple(self.lay_out(g)), len(distinct)) for g in groups]
         length = max(map(len, distinct))
-        tokens = torch.tensor([(0,) * (length - len(w)) + w for w in distinct], device=self.device)
-        padding = torch.tensor([length - len(w) for w in distinct], device=self.device)
-        slots = torch.arange(length, device=self.device)
-        real = slots >= padding[:, None]  # (B, T)
-        mask = None  # without padding the causal rule is enough, and needs no T x T mask
-        if any(len(window) < length for window in distinct):
-            # Padding attends to itself, since a query with nothing to attend to would give NaN.
-            mask = (real[:, None] & (slots <= slots[:, None])) | (slots == slots[:, None])
-            mask = mask[:, None]
-        size = length + self.room
-        shape = (config.layers, len(distinct), config.kv_heads, size, config.head_width)
-        keys, values = self.encoder.embedding.new_zeros(2, *shape)
-        cache = Cache(keys, values)
-        view = View(slots - padding[:, None], mask, cache, real.flatten().nonzero()[:, 0])
-        self.h = self.encoder(tokens, view)[rows, -1]
+        padded = [((0, 0, PADDING),) * (length - len(row)) + row for row in distinct]
+        tokens, positions, owners = torch.tensor(padded, device=self.device).unbind(-1)  # (B, T)
+        slots, mask = torch.arange(length, device=self.device), None
+        if any(owner != SHARED for row in padded for _, _, owner in row):  # else it is only causal
+            related = (owners[:, None] == SHARED) | (owners[:, None] == owners[:, :, None])
+            mask = (related & (slots <= slots[:, None]))[:, None]
+        shape = (config.layers, len(distinct), config.kv_heads, length + self.room)
+        keys, values = self.encoder.embedding.new_zeros(2, *shape, config.head_width)
+        view = View(positions, mask, Cache(keys, values), worth_computing(owners != PADDING))
+        h = self.encoder(tokens, view)
+
+        index = torch.tensor(rows, device=self.device)
         if len(distinct) < len(rows):
-            keys, values = keys[:, rows], values[:, rows]
+            keys, values = keys[:, index], values[:, index]
         self.cache = Cache(keys, values, length)
-        self.padding = padding[rows]
+        owners, drafts = owners[index, None], torch.arange(D, device=self.device)[:, None]
+        self.visible = (owners == SHARED) | (owners == drafts)  # (B, D, cache length)
+        self.h = h[index[:, None], (self.visible * slots).amax(-1)].flatten(0, 1)
+        self.h_before = h[index, max(0, length - 2)].repeat_interleave(D, 0)
+
+    def make_room(self) -> None:
+        """Drop the slots that no draft sees any more, and add empty ones."""
+        seen = self.visible.any(1)  # (B, cache length)
+        length = int(seen.sum(1).max())
+        kept = seen.int().argsort(dim=1, stable=True)[:, -length:]
+        self.visible = self.visible.take_along_dim(kept[:, None], 2)
+        stores = (self.cache.keys, self.cache.values)
+        keys, values = (x.take_along_dim(kept[None, :, None, :, None], 3) for x in stores)
+        empty = (0, 0, 0, self.room)
+        self.cache = Cache(F.pad(keys, empty), F.pad(values, empty), length)
 
     def view(self, K: int, live: Tensor | None) -> View:
-        """K candidates for each text's next position. Each sees the text, and itself."""
-        B, length = len(self.padding), self.cache.length
-        past = torch.arange(length, device=self.device) >= self.padding[:, None]  # (B, length)
+        """K tokens at each prompt's next position. Each sees its own text, and itself."""
+        if self.cache.length + K > self.cache.keys.size(3):
+            self.make_room()
+        B = len(self.visible)
         itself = torch.eye(K, dtype=torch.bool, device=self.device)
-        mask = torch.cat((past[:, None].expand(B, K, length), itself.expand(B, K, K)), dim=-1)
-        positions = (length - self.padding)[:, None].expand(B, K)
+        mask = torch.cat((self.visible.expand(B, K, -1), itself.expand(B, K, K)), dim=-1)
         indices = None if live is None else worth_computing(live)
         if indices is not None and len(indices) == B * K:
             indices = None
-        return View(positions, mask[:, None], self.cache, indices)
+        return View(self.visible.sum(-1).expand(B, K), mask[:, None], self.cache, indices)
 
     @torch.inference_mode()  # which makes each of its many small operations cheaper
     def peek(self, candidates: Tensor, live: Tensor | None = None) -> Tensor:
         """The state (B, K, C) after each candidate (B, K). Only the `live` ones are computed."""
         self.tried = candidates if live is None else candidates.where(live, -1)
-        self.peeked = self.encoder(candidates, self.view(candidates.size(1), live))
+        self.seen_by_tried = self.view(candidates.size(1), live)
+        self.peeked = self.encoder(candidates, self.seen_by_tried)
         return self.peeked
 
     def append(self, tokens: Tensor, live: Tensor | None = None) -> None:
-        """Add a token (B,) to each text. If the last peek tried them all, its work is reused."""
-        needed = slice(None) if live is None else live
-        if self.tried is None or not (self.tried == tokens[:, None]).any(1)[needed].all():
-            self.peek(tokens[:, None], None if live is None else live[:, None])
-        assert self.tried is not None
-        choice = (self.tried == tokens[:, None]).int().argmax(1)
-        rows = torch.arange(len(choice), device=self.device)
-        for store in (self.cache.keys, self.cache.values) if self.tried.size(1) > 1 else ():
-            slots = store.transpose(2, 3)  # (layers, B, slots, kv_heads, head_width)
-            slots[:, :, self.cache.length] = slots[:, rows, self.cache.length + choice]
-        self.cache.length += 1
-        self.h, self.tried = self.peeked[rows, choice], None
-        for window, token in zip(self.windows, tokens.tolist(), strict=True):
+        """Add a token (R,) to each text. Only the `live` texts are computed."""
+        choice = None
+        if self.tried is not None:  # if the last peek tried all these tokens, its work is reused
+            tried = self.tried == tokens[:, None]
+            found = tried.any(1) if live is None else tried.any(1) | ~live
+            *added, reuse = torch.cat((tokens, found.all()[None])).tolist()
+            choice = tried.int().argmax(1) if reuse else None
+        else:
+            added = tokens.tolist()
+        if choice is None:
+            self.advance(tokens.to(self.device), live)
+        else:
+            self.accept(choice)
+        self.tried = None
+        for window, token in zip(self.windows, added, strict=True):
             window.append(token)
         # A text that fills the context forgets its older half, whatever the others' lengths.
         context = self.encoder.config.context
@@ -99,16 +134,52 @@ class Prefixes:
             self.windows = [w[context // 2 :] if len(w) >= context else w for w in self.windows]
             self.read()
 
+    def advance(self, tokens: Tensor, live: Tensor | None) -> None:
+        D = self.drafts
+        h = self.peek(tokens.view(-1, D), None if live is None else live.view(-1, D))
+        assert self.seen_by_tried.mask is not None
+        self.h, self.visible = h.flatten(0, 1).clone(), self.seen_by_tried.mask[:, 0]
+        self.cache.length += D
 
-def gumbel(generators: list[torch.Generator], vocab: int) -> Tensor:
-    """Noise (B, V) for which argmax(logits + noise) is a sample from softmax(logits).
+    def accept(self, choice: Tensor) -> None:
+        """The chosen candidates' (B,) keys and values stay, so nothing is computed twice."""
+        rows = torch.arange(len(choice), device=self.device)
+        with torch.inference_mode():
+            for store in (self.cache.keys, self.cache.values):
+                slots = store.transpose(2, 3)  # (layers, B, slots, kv_heads, head_width)
+                slots[:, :, self.cache.length] = slots[:, rows, self.cache.length + choice]
+        self.h, self.visible = self.peeked[rows, choice], F.pad(self.visible, (0, 1), value=True)
+        self.cache.length += 1
+
+    def keep(self, rows: list[int]) -> None:
+        """Row i becomes a copy of rows[i], which is a draft of the same prompt."""
+        index = torch.tensor(rows, device=self.device)
+        self.h, self.windows = self.h[index], [list(self.windows[row]) for row in rows]
+        self.copy_rows(index)
+
+    def copy_rows(self, index: Tensor) -> None:
+        self.visible = self.visible.flatten(0, 1)[index].view_as(self.visible)
+
+
+Draft = Prefixes  # its name in the first release
+
+
+def open_prefixes(
+    encoder: Encoder, prompts: list[list[int]], steps: int, k: int = 1, drafts: int = 1
+) -> Prefixes:
+    """A model of transformers' brings a cache of its own."""
+    return getattr(encoder, "prefixes", Prefixes)(encoder, prompts, steps, k, drafts)
+
+
+def gumbel(generators: list[torch.Generator], size: int) -> Tensor:
+    """Noise (B, size) for which argmax(logits + noise) is a sample from softmax(logits).
 
     Each text has its own generator, so it gets the same noise alone and in any batch.
     """
-    uniform = torch.empty(len(generators), vocab)
+    uniform = torch.empty(len(generators), size)
     for row, generator in zip(uniform, generators, strict=True):
         row.uniform_(1e-20, 1, generator=generator)
-    return uniform.log_().neg_().log_().neg_()  # -log(-log u), in place because V is large
+    return uniform.log_().neg_().log_().neg_()  # -log(-log u), in place because it is large
 
 
 @torch.no_grad()
@@ -118,10 +189,10 @@ def sample(
     length: int,
     seed: int,
     temperature: float = 1.0,
-    forbid: int | None = None,
+    forbid: int | list[int] | None = None,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The model's own continuations: step by step, the tokens (B,) and the states after (B, C)."""
-    prefixes = Prefixes(model.encoder, prompts, length)
+    prefixes = open_prefixes(model.encoder, prompts, length)
     generators = [torch.Generator().manual_seed(seed + row) for row in range(len(prompts))]
     for _ in range(length):
         logits = model.logits(prefixes.h)

@@ -3,13 +3,15 @@
 import argparse
 import io
 import math
+import os
+import re
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import NoReturn, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -18,6 +20,7 @@ from nanorudder.text import InputError
 
 Item = TypeVar("Item")
 PROGRESS_SECONDS = 5
+OUT_OF_MEMORY = "out of memory|can't allocate memory|not enough memory"  # as torch says it
 DTYPES = ("auto", "float32", "bfloat16")
 
 
@@ -42,8 +45,20 @@ class Parser(argparse.ArgumentParser):
         auto = "auto is bfloat16 for a pretrained model, on hardware that has it"
         self.add_argument("--dtype", choices=DTYPES, default="auto", help=f"the encoder's; {auto}")
 
+    def given(self, argv: list[str] | None = None) -> set[str]:
+        """The settings that the command line names, as opposed to those left at their defaults."""
+        # A parser gives no default to a name that the namespace has already.
+        unset: dict[str, list] = {action.dest: [] for action in self._actions}
+        found = self.parse_args(argv, argparse.Namespace(**unset))
+        return {name for name, value in vars(found).items() if value is not unset[name]}
+
+    def name_unused(self, names: Iterable[str], why: str, argv: list[str] | None = None) -> None:
+        if unused := sorted(self.given(argv) & set(names)):
+            flags = ", ".join("--" + name.replace("_", "-") for name in unused)
+            say(f"warning: not used {why}: {flags}")
+
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message}\n")
+        self.exit(2, f"error: {visible(message)}\n")
 
 
 def number(kind: type, low: float = 0, high: float = 1e12) -> Callable[[str], float]:
@@ -75,6 +90,13 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def number_format(dtype: str, device: str) -> torch.dtype:
+    if dtype not in DTYPES:
+        raise InputError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    halves = has_bfloat16(torch.device(device)) if dtype == "auto" else dtype == "bfloat16"
+    return torch.bfloat16 if halves else torch.float32
+
+
 def device(name: str) -> str:
     try:
         torch.zeros(1, device=name).item()
@@ -83,10 +105,29 @@ def device(name: str) -> str:
     return name
 
 
+def visible(text: str) -> str:
+    """With control characters spelled out, so that no text can command the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda c: f"\\x{ord(c[0]):02x}", text)
+
+
+def check_memory(needed: float, what: str, device: str) -> None:
+    """Refuse what cannot fit, before the system kills the process for it."""
+    if torch.device(device).type == "cuda":
+        there = torch.cuda.get_device_properties(device).total_memory
+    elif hasattr(os, "sysconf"):
+        there = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    else:
+        return
+    if needed > there:
+        sizes = f"about {needed / 1e9:,.0f} GB, and {device} has {there / 1e9:.0f}"
+        raise InputError(f"{what} is too large for memory: it needs {sizes}")
+
+
 def say(message: str) -> None:
     """Progress goes to standard error, so that standard output holds only results."""
     if rank() == 0:
-        print(message, file=sys.stderr, flush=True)
+        with suppress(OSError):  # a closed terminal must not stop a checkpoint
+            print(visible(message), file=sys.stderr, flush=True)
 
 
 def progress(items: Iterable[Item], total: int, label: str) -> Iterator[Item]:
@@ -99,17 +140,26 @@ def progress(items: Iterable[Item], total: int, label: str) -> Iterator[Item]:
 
 
 @contextmanager
-def deferred_interrupts() -> Iterator[Callable[[], bool]]:
-    """Ctrl-C and `kill` are only noted, for the caller to act on when it is safe."""
-    noted: list[int] = []
+def on_interrupts(handler: Callable[..., Any]) -> Iterator[None]:
+    """Handle Ctrl-C, `kill` and a closed terminal alike, unless nohup has said to ignore them."""
     in_charge = threading.current_thread() is threading.main_thread()
-    kinds = (signal.SIGINT, signal.SIGTERM) if in_charge else ()
-    handlers = {kind: signal.signal(kind, lambda kind, _: noted.append(kind)) for kind in kinds}
+    names = ("SIGINT", "SIGTERM", "SIGHUP") if in_charge else ()
+    kinds = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    kinds = [k for k in kinds if k == signal.SIGINT or signal.getsignal(k) != signal.SIG_IGN]
+    before = {kind: signal.signal(kind, handler) for kind in kinds}
     try:
-        yield lambda: bool(noted)
+        yield
     finally:
-        for kind, handler in handlers.items():
-            signal.signal(kind, handler)
+        for kind, earlier in before.items():
+            signal.signal(kind, earlier)
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[Callable[[], bool]]:
+    """Interrupts are only noted, for the caller to act on when it is safe."""
+    noted: list[int] = []
+    with on_interrupts(lambda kind, _: noted.append(kind)):
+        yield lambda: bool(noted)
 
 
 def guarded(main: Callable[[], None]) -> Callable[[], None]:
@@ -119,11 +169,16 @@ def guarded(main: Callable[[], None]) -> Callable[[], None]:
         if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write what a terminal cannot
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
-            main()
+            with on_interrupts(signal.default_int_handler):  # so that half-written files go
+                main()
         except BrokenPipeError:  # the reader, such as `head`, has seen enough
             sys.exit(1)
         except (InputError, OSError) as error:
-            sys.exit(f"error: {error}")
+            sys.exit(f"error: {visible(str(error))}".replace("\n", "\\n"))
+        except (MemoryError, RuntimeError) as error:
+            if not isinstance(error, MemoryError) and not re.search(OUT_OF_MEMORY, str(error)):
+                raise
+            sys.exit("error: out of memory; try a smaller model, --batch, --context or --drafts")
         except KeyboardInterrupt:
             say("interrupted")
             sys.exit(130)

@@ -13,13 +13,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nanorudder import format1
 from nanorudder.bpe import BPE, Pair, Tokenizer, learn_merges
-from nanorudder.cli import progress
-from nanorudder.runs import OUT, load_file, save_file
+from nanorudder.cli import progress, say
+from nanorudder.files import OUT, check_writable, load_file, save_file
 from nanorudder.text import InputError, corpus_files, read_corpus
 
 HELD_OUT = 0.05  # share of the text
-BPE_CHARACTERS = 5_000_000  # the merges are learned on this much of the corpus
+BPE_BYTES = 5_000_000  # the merges are learned on this much of the corpus
 
 
 @dataclass
@@ -42,20 +43,34 @@ def token_stream(documents: list[str], tokenizer: Tokenizer) -> Tensor:
     return torch.frombuffer(tokens, dtype=torch.int32)
 
 
-def open_corpus(path: Path, vocab: int) -> Corpus:
-    """The corpus at `path`, with a tokenizer of at most `vocab` tokens learned on it."""
-    contents = hashlib.sha256()
-    for file in corpus_files(path):
+def open_corpus(
+    path: Path, vocab: int, merges: list[Pair] | None = None, version: int = 2
+) -> Corpus:
+    """The corpus at `path`, with a tokenizer of at most `vocab` tokens learned on it.
+
+    A resumed run gives its own merges, and the format in which it first read the corpus.
+    """
+    contents = hashlib.sha256(b"" if version == 1 else b"with paragraphs")
+    files, skipped = (format1.corpus_files(path), []) if version == 1 else corpus_files(path)
+    for file in files:
         contents.update(f"{file.suffix} {file.stat().st_size} ".encode() + file.read_bytes())
     cached = OUT / "corpora" / f"{contents.hexdigest()[:16]}-{vocab}.pt"
-    if not cached.exists():
-        documents = read_corpus(path)
-        merges = learn_merges("\n".join(shuffled(documents))[:BPE_CHARACTERS], vocab)
-        stream = token_stream(documents, BPE(merges))
-        identity = hashlib.sha256(stream.numpy().tobytes() + repr(merges).encode()).hexdigest()
-        save_file(cached, "corpus", vars(Corpus(merges, stream, identity)))
-    saved = load_file(cached, "corpus", mmap=True)
-    return Corpus(saved["merges"], saved["stream"], saved["identity"])
+    if cached.exists():
+        saved = load_file(cached, "corpus", mmap=True)
+        documents, note = saved.get("documents", "its"), f"{len(skipped):,} files skipped"
+        say(f"{path}: {documents} documents from {len(files):,} files, {note}; tokenised already")
+        return Corpus(saved["merges"], saved["stream"], saved["identity"])
+    check_writable(cached)
+    texts = format1.read_corpus(path) if version == 1 else read_corpus(path, say)
+    start = "\n".join(shuffled(texts))[:BPE_BYTES].encode()[:BPE_BYTES].decode(errors="ignore")
+    learned = learn_merges(start, vocab) if merges is None else merges
+    stream = token_stream(texts, BPE(learned))
+    identity = hashlib.sha256(stream.numpy().tobytes() + repr(learned).encode()).hexdigest()
+    corpus = Corpus(learned, stream, identity)
+    if merges is not None:  # they may not suit these files, so other runs must not find them
+        return corpus
+    save_file(cached, "corpus", vars(corpus) | {"documents": len(texts)})
+    return Corpus(learned, load_file(cached, "corpus", mmap=True)["stream"], identity)
 
 
 def split(stream: Tensor, window: int, name: object) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from nanorudder.text import InputError
+from wm import sigreg
 
 
 def joined() -> bool:
@@ -86,3 +87,8 @@ def mean_across(x: Tensor) -> Tensor:
 
 def in_any(true_here: bool, device: str) -> bool:
     return bool(mean_across(torch.tensor(float(true_here), device=device)))
+
+
+def shared_sigreg(z: Tensor) -> Tensor:
+    """SIGReg of the states of all the processes together."""
+    return processes() * sigreg(z, pool=mean_across)

@@ -1,18 +1,19 @@
-"""Using the residual energy: write several continuations, and keep one, drawn by softmax(-E).
-
-`plan.py --samples 4` does this, in any mode.
-"""
+"""Using a trained residual energy: as a term of the planner's, and to keep one of several texts."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from nanorudder.runs import Run, load_file
+from nanorudder.continuation import Continuation
+from nanorudder.files import load_file
+from nanorudder.runs import Run
+from nanorudder.step import Reading
 from nanorudder.text import InputError
-from nanorudder.writing import Continuation
-from nce_train import CONTINUATION, PREFIX, energy, text_features
+from nce_train import CONTINUATION, PREFIX, continuation_features, energy, text_features
 
 
 def load_residual(run: Run, path: Path | None = None) -> dict[str, Any]:
@@ -24,6 +25,33 @@ def load_residual(run: Run, path: Path | None = None) -> dict[str, Any]:
         raise InputError(f"{path} was trained on another run than {run.folder}")
     tensors = {name: saved[name].to(run.device) for name in ("parameters", "test")}
     return saved | tensors | {"lexicon": set(saved["lexicon"].tolist())}
+
+
+class Residual:
+    """The energy of drafts, in nats a token, from the states that the search has computed."""
+
+    def __init__(self, run: Run, saved: dict[str, Any]) -> None:
+        self.run, self.saved = run, saved
+        self.prefix = lru_cache(256)(self.read_prefix)
+
+    def read_prefix(self, prompt: str) -> tuple[Tensor, Tensor]:
+        tokens = torch.tensor(self.run.encode(prompt)[-PREFIX:], device=self.run.device)
+        return tokens, self.run.model.state(self.run.model.encoder(tokens[None])[0]).mean(0)
+
+    def __call__(self, y: Reading, texts: Sequence[Continuation]) -> Tensor:
+        lengths, lexicon = y.written.sum(-1).clamp(min=1).long().tolist(), self.saved["lexicon"]
+        features = [
+            continuation_features(self.run, *self.prefix(text.prompt), y[row, :length], lexicon)
+            for row, (text, length) in enumerate(zip(texts, lengths, strict=True))
+        ]
+        return energy(self.saved["parameters"], torch.stack(features)) / CONTINUATION
+
+
+def open_residual(run: Run, name: str | Path | None) -> Residual | None:
+    """The one in the file `name`; by default the run's, if it has one."""
+    if name == "none" or not (name or (run.folder and (run.folder / "residual.pt").exists())):
+        return None
+    return Residual(run, load_residual(run, Path(name) if name else None))
 
 
 def residual_energy(run: Run, residual: dict[str, Any], text: Continuation) -> float:

@@ -1,13 +1,9 @@
 """A run: one folder that holds a model, its tokenizer, a sample of its states, and its heads.
 
-    out/NAME/run.pt     everything but a pretrained encoder, whose weights stay where they are
-    out/NAME/heads/     the heads fitted on this run
-
-Files are written whole or not at all, carry a format version, and hold no code.
+out/NAME/run.pt     everything but a pretrained encoder, whose weights stay where they are
+out/NAME/heads/     the heads fitted on this run
 """
 
-import hashlib
-import os
 import uuid
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -15,50 +11,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from nanorudder import pretrained
+from nanorudder import fast, pretrained
 from nanorudder.bpe import BPE, Tokenizer
-from nanorudder.cli import has_bfloat16, say
-from nanorudder.fast import pack, packed
+from nanorudder.cli import number_format, say
+from nanorudder.files import FORMAT as FORMAT
+from nanorudder.files import OUT as OUT
+from nanorudder.files import digest as digest
+from nanorudder.files import load_file as load_file
+from nanorudder.files import save_file as save_file
+from nanorudder.folders import fitted_run, latest_run, note_latest
+from nanorudder.folders import model_folder as model_folder
+from nanorudder.format1 import migrated
 from nanorudder.research.variants import build
 from nanorudder.text import InputError
 from wm import Config, WorldModel, whitener
 
-FORMAT = 1
-COMMONEST = 256  # more make imagined actions truer, and slower
-OUT = Path("out")
-LATEST = OUT / "latest"  # a text file that holds the path of the run saved last
-
-
-def save_file(path: Path, kind: str, contents: dict[str, Any]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            torch.save({"format": FORMAT, "kind": kind, **contents}, file)
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def load_file(path: Path, kind: str, mmap: bool = False) -> dict[str, Any]:
-    path.open("rb").close()  # a missing or forbidden file is reported as such, not as damaged
-    try:
-        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-    except Exception:  # damage surfaces as errors of many kinds
-        raise InputError(f"{path} is damaged, or is no {kind} file") from None
-    if not isinstance(contents, dict) or contents.get("kind") != kind:
-        raise InputError(f"{path} is no {kind} file")
-    if contents["format"] > FORMAT:
-        raise InputError(f"{path} has format {contents['format']}; it needs a newer nanorudder")
-    return contents
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
+COMMON = 3e-4  # tokens more frequent than this mostly hold a sentence together
+COMMONEST = 256  # tokens that an imagined action mixes: more are truer, and slower
 
 
 @dataclass
@@ -92,27 +63,85 @@ class Run:
     @cached_property
     def mean_token(self) -> Tensor:
         """(C,): the token head's mean row on ordinary text."""
-        return self.frequency @ self.model.encoder.token_head.float()
+        parts = zip(
+            self.frequency.split(4096), self.model.encoder.token_head.split(4096), strict=True
+        )
+        return torch.stack([share @ rows.float() for share, rows in parts]).sum(0)
 
     @cached_property
-    def commonest(self) -> tuple[Tensor, Tensor, Tensor]:
-        """For the tokens that imagined actions mix: the map from z to logits, and embeddings."""
+    def commonest(self) -> tuple[fast.Product, Tensor, fast.Product]:
+        """For the commonest tokens: the map from z to their logits, and to their mean action."""
         tokens, state = self.frequency.argsort(descending=True)[:COMMONEST], self.model.state
         head = self.model.encoder.token_head[tokens].float()
         bias = head @ state.to_h(torch.zeros_like(state.z_mean))
-        return packed(head @ state.back.T), bias, packed(self.model.action(tokens).T.contiguous())
+        return fast.product(head @ state.inverse.T), bias, fast.product(self.model.action(tokens).T)
+
+    def expected_action(self, z: Tensor) -> Tensor:
+        to_logits, bias, mix = self.commonest
+        return mix((to_logits(z) + bias).softmax(-1))
+
+    @cached_property
+    def pieces(self) -> list[str]:
+        """The text of each token, in the middle of a text."""
+        lead, decode = self.tokenizer.encode("a"), self.tokenizer.decode
+        skip, known = len(decode(lead)), range(min(self.tokenizer.size, len(self.frequency)))
+        pieces = [decode([*lead, token])[skip:] for token in known]
+        return pieces + [""] * (len(self.frequency) - len(pieces))
 
     @cached_property
     def silent(self) -> Tensor:
         """The tokens that write nothing visible: white space, and the end of the text."""
-        tokens, decode = range(self.model.config.vocab), self.tokenizer.decode
-        return torch.tensor([t for t in tokens if not decode([t]).strip()], device=self.device)
+        tokens = [token for token, piece in enumerate(self.pieces) if not piece.strip()]
+        return torch.tensor(tokens, device=self.device)
 
     @cached_property
-    def token_points(self) -> Tensor:
-        """(V, C): the embeddings, whitened and of length 1, so that products measure likeness."""
-        embeddings = self.model.encoder.embedding.float()
-        return F.normalize((embeddings - embeddings.mean(0)) @ whitener(embeddings, 0), dim=-1)
+    def letters(self) -> Tensor:
+        """(V,): 1 for the tokens that carry on a word."""
+        return self.frequency.new_tensor([piece[:1].isalnum() for piece in self.pieces])
+
+    @cached_property
+    def continues(self) -> Tensor:
+        """(V,): false for the tokens that end a text."""
+        ends = torch.tensor(self.tokenizer.ends, device=self.device)
+        return torch.ones_like(self.frequency).index_fill(0, ends, 0) > 0
+
+    @cached_property
+    def content(self) -> Tensor:
+        """(V,): true for the tokens that carry a text's subject, and not its grammar."""
+        return (self.frequency < COMMON) & self.continues
+
+    @cached_property
+    def stems(self) -> Tensor:
+        """(V,): equal for content tokens that begin alike, as "Kick" and " kicked" do; else -1."""
+        ids: dict[str, int] = {}
+        stems = [ids.setdefault(piece.strip().lower()[:4], len(ids)) for piece in self.pieces]
+        return torch.tensor(stems, device=self.device).where(self.content, -1)
+
+    @cached_property
+    def token_space(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The embeddings' mean, a matrix that whitens them, and the length (V,) of each then."""
+        embeddings = self.model.encoder.embedding
+        some = embeddings[:: len(embeddings) // 50_000 + 1].cpu().float()
+        mean, whitening = some.mean(0).to(self.device), whitener(some, 0).to(self.device)
+        lengths = [((rows - mean) @ whitening).norm(dim=-1) for rows in embeddings.split(4096)]
+        return mean, whitening, torch.cat(lengths).clamp(min=1e-12)
+
+    def token_likeness(self, weights: Tensor) -> Tensor:
+        """(V,): each token's cosines to all tokens, summed with these weights (V,).
+
+        It goes piece by piece, since a large model's embeddings have no room for a copy.
+        """
+        mean, whitening, lengths = self.token_space
+        parts = self.model.encoder.embedding.split(4096)
+        pairs = zip((weights / lengths).split(4096), parts, strict=True)
+        total = torch.stack([share @ (rows - mean) for share, rows in pairs]).sum(0)
+        direction = total @ whitening @ whitening
+        return torch.cat([(rows - mean) @ direction for rows in parts]) / lengths
+
+    @property
+    def frame(self) -> list[int]:
+        """What comes before ordinary text and examples. A chat model reads them as its answers."""
+        return self.origin.get("frame") or self.tokenizer.start
 
     def encode(self, text: str) -> list[int]:
         """The tokens of a document that begins with `text`."""
@@ -121,7 +150,7 @@ class Run:
     @torch.no_grad()
     def read(self, text: str) -> Tensor:
         """The state h (T, C) after each token of a text, read one context at a time."""
-        start, tokens = self.tokenizer.start, self.tokenizer.encode(text)
+        start, tokens = self.frame, self.tokenizer.encode(text)
         size = min(self.model.config.context, 1024) - len(start)
         windows = [start + tokens[i : i + size] for i in range(0, len(tokens), size)]
         states = [self.model.encoder(torch.tensor([w], device=self.device)) for w in windows]
@@ -144,23 +173,23 @@ def save_run(run: Run, training: dict[str, Any] | None = None) -> None:
         "training": training,
     }
     save_file(run.folder / "run.pt", "run", contents)
-    OUT.mkdir(exist_ok=True)
-    LATEST.write_text(str(run.folder.resolve()), encoding="utf-8")
+    note_latest(run.folder)
 
 
 def load_run(folder: str | Path, device: str = "cpu", dtype: str = "float32") -> Run:
     folder = Path(folder)
     if not (folder / "run.pt").is_file():
         raise InputError(f"{folder} holds no run (no run.pt)")
-    saved = load_file(folder / "run.pt", "run")
+    saved = migrated(load_file(folder / "run.pt", "run"))
     origin, weights = saved["origin"], saved["weights"]
+    # Only the encoder may be bfloat16: states, heads, energies and sampling stay in float32.
+    kind = number_format(dtype, device) if "name" in origin or dtype != "auto" else torch.float32
     tokenizer: Tokenizer
     if "name" in origin:
-        source = Path(origin["folder"])
-        if not source.is_dir():  # the hub names a download's folder after its revision
-            source = pretrained.locate(origin["name"], revision=source.name)
-        model = WorldModel(pretrained.load_encoder(source))
+        source = pretrained.locate_again(origin, folder)
+        model = WorldModel(pretrained.open_encoder(source, kind, device))
         tokenizer = pretrained.PretrainedTokenizer(source)
+        weights = model.encoder.state_dict(prefix="encoder.") | weights
     else:
         model = build(Config(**saved["config"]), origin["parts"])
         tokenizer = BPE(origin["merges"])
@@ -169,33 +198,16 @@ def load_run(folder: str | Path, device: str = "cpu", dtype: str = "float32") ->
     if (training := saved["training"]) and training["step"] < training["steps"]:
         progress = f"step {training['step']} of {training['steps']}"
         say(f"warning: {folder} stopped at {progress}; train.py --resume finishes it")
-    model.load_state_dict(model.encoder.state_dict(prefix="encoder.") | weights, assign=True)
+    model.load_state_dict(weights, assign=True)
     model.requires_grad_(False).eval().to(device)
-    # Only the encoder: states, heads, energies and sampling stay in float32.
-    halves = dtype == "auto" and "name" in origin and has_bfloat16(torch.device(device))
-    model.encoder.to(torch.bfloat16 if halves or dtype == "bfloat16" else torch.float32)
     if "name" in origin:
-        model.pack_encoder()
-        pack(model.predictor, differentiable=True)
+        pretrained.speed_up(model.encoder)
+        fast.pack(model.predictor, differentiable=True)
+    else:
+        model.encoder.to(kind)
     background, frequency = saved["background"].float().to(device), saved["frequency"].to(device)
     report, identity = saved["report"], saved["identity"]
     return Run(folder, model, tokenizer, origin, background, frequency, report, identity)
-
-
-def model_folder(name: str) -> Path:
-    """Where the run of a pretrained model goes."""
-    if Path(name).is_dir():  # two local models may share a name, and one may be saved again
-        files = sorted(Path(name).resolve().glob("*.safetensors"))
-        stamp = digest([(str(file), file.stat().st_mtime_ns) for file in files])
-        return OUT / f"{Path(name).resolve().name}-{stamp}"
-    return OUT / name.replace("/", "--")
-
-
-def latest_run() -> Path | None:
-    files = list(OUT.glob("*/run.pt"))
-    if LATEST.is_file():  # `--out` may have put it anywhere
-        files += Path(LATEST.read_text(encoding="utf-8")).glob("run.pt")
-    return max(files, key=lambda file: file.stat().st_mtime_ns).parent if files else None
 
 
 @torch.inference_mode(False)  # gradients pass through the predictor, whatever the caller does
@@ -203,23 +215,17 @@ def open_run(
     run: str | None = None, model: str | None = None, device: str = "cpu", dtype: str = "auto"
 ) -> Run:
     """The run in folder `run`, or of pretrained `model`, or the latest; made first if need be."""
-    if run:
-        folder = Path(run)
-    elif model:
-        folder = model_folder(model)
-        if not (folder / "run.pt").exists():
+    number_format(dtype, device)  # refuses an unknown one
+    folder = Path(run) if run else fitted_run(str(model)) if model else latest_run()
+    if folder is None:
+        from train import train  # here, because nothing else in the library needs it
+
+        if model:
             say(f"first use of {model}: this takes a few minutes, once")
-            first_training(["--model", model, "--device", device])
-    elif latest := latest_run():
-        say(f"using the latest run, {latest}")
-        folder = latest
-    else:
-        say("no run yet: training the default one first (train.py --wm 1 --sigreg-z)")
-        folder = first_training(["--wm", "1", "--sigreg-z", "--device", device])
+        else:
+            say("no run yet: training the default one first (train.py --wm 1 --sigreg-z)")
+        flags = ["--model", str(model)] if model else ["--wm", "1", "--sigreg-z"]
+        folder = train([*flags, "--device", str(device)])
+    elif not (run or model):
+        say(f"using the latest run, {folder}")
     return load_run(folder, device, dtype)
-
-
-def first_training(argv: list[str]) -> Path:
-    from train import train  # here, because nothing else in the library needs the training code
-
-    return train(argv)

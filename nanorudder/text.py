@@ -1,25 +1,35 @@
-"""Text on disk: corpora, sentence files and prompt files.
+"""Text on disk: corpora, sentence files and prompt files. A file's suffix says how it is read.
 
-Every file goes through `read_lines`, so a byte-order mark, Windows line ends, blank lines,
-trailing spaces and decomposed accents make no difference anywhere in the project.
+Every file goes through `read_text`, so a byte-order mark, Windows line ends, trailing spaces and
+decomposed accents make no difference anywhere in the project.
 """
 
+import csv
+import io
 import json
+import re
+import sys
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent.parent
 # A wheel installs data/ inside the package, where it cannot clash with another project's.
 DATA = HERE / "nanorudder/data" if (HERE / "nanorudder/data").is_dir() else HERE / "data"
-CORPUS_SUFFIXES = (".txt", ".md", ".jsonl")
+RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 # Size limits, in bytes. A file is read whole, and every state of a sentence file is kept.
 CORPUS_LIMIT, FILE_LIMIT, SENTENCES_LIMIT = 2_000_000_000, 20_000_000, 100_000
+RULE = r"[-_*=~#+\u2010-\u2015\u2212\u2500-\u257f]"  # what people draw a dividing line with
+Records = Iterator[tuple[str, dict[str, Any]]]  # each with its place, for error messages
 
 
 class InputError(ValueError):
     """A fault that the user can mend. The scripts print it as one line."""
+
+
+class MissingField(InputError):
+    """The file is well formed, but holds something else."""
 
 
 def tidy_prompt(text: str) -> str:
@@ -28,91 +38,192 @@ def tidy_prompt(text: str) -> str:
 
 
 def tidy(text: str) -> str:
-    """Composed accents, no trailing spaces, no blank lines."""
-    lines = tidy_prompt(text).split("\n")
-    return "\n".join(line.rstrip() for line in lines if line.strip())
+    """Composed accents, no trailing spaces, and one blank line between paragraphs."""
+    lines = (line.rstrip() for line in tidy_prompt(text).split("\n"))
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip("\n")
 
 
-def check_size(name: Path, files: list[Path], limit: int) -> None:
-    if (size := sum(file.stat().st_size for file in files)) > limit:
+def check_size(name: Path, size: int, limit: int) -> None:
+    if size > limit:
         raise InputError(f"{name} has {size:,} bytes; the limit is {limit:,}")
 
 
-def numbered_lines(path: Path, limit: int) -> list[tuple[int, str]]:
-    """The lines that hold something, each with the number that an editor shows for it."""
-    check_size(path, [path], limit)
+def read_text(path: Path, limit: int = FILE_LIMIT) -> str:
+    """The whole of a file, or of standard input if the path is `-`."""
+    if str(path) == "-":
+        contents = sys.stdin.buffer.read(limit + 1)
+    else:
+        check_size(path, path.stat().st_size, limit)
+        contents = path.read_bytes()
+    check_size(path, len(contents), limit)  # a pipe has no size beforehand
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(contents), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        text = "\0"
+    if "\0" in text:  # as in UTF-16, and in nearly every binary file
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8")
     if not text.strip():
         raise InputError(f"{path} is empty")
-    return [(n, tidy(line)) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    return text
+
+
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """The lines that hold something, each with the number that an editor shows for it."""
+    return [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 
 def read_lines(path: Path, limit: int = FILE_LIMIT) -> list[str]:
-    return [line for _, line in numbered_lines(path, limit)]
+    return [tidy(line) for _, line in numbered_lines(read_text(path, limit))]
 
 
-def read_records(path: Path, limit: int = FILE_LIMIT) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The objects of a JSON Lines file, each with its place, for error messages."""
-    for number, line in numbered_lines(path, limit):
-        place = f"{path}, line {number}"
-        try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{place}: not JSON ({error.msg})") from None
-        if not isinstance(record, dict):
-            raise InputError(f"{place}: not a JSON object")
-        yield place, record
+def parse_json(text: str, place: object) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:  # a huge integer is a ValueError too
+        reason = "nested too deeply" if isinstance(error, RecursionError) else str(error)
+        raise InputError(f"{place}: not JSON ({reason.partition(':')[0]})") from None
+
+
+def table_rows(path: Path, text: str) -> Records:
+    csv.field_size_limit(CORPUS_LIMIT)
+    # In a TSV file, a quotation mark that does not enclose its whole cell is part of the text.
+    tabs = path.suffix.lower() == ".tsv"
+    quoted = not tabs or not re.search(r'(?:^|\t)"(?!(?:[^"]|"")*"(?:\t|$))', text, re.M)
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(
+        io.StringIO(text), "excel-tab" if tabs else "excel", quoting=quoting, strict=True
+    )
+    rows = (row for row in reader if any(cell.strip() for cell in row))
+    try:
+        header = [name.strip().lower() for name in next(rows, [])]
+        for row in rows:
+            place = f"{path}, line {reader.line_num}"
+            if any(row[len(header) :]):
+                raise InputError(f"{place}: more cells than the header {header} has")
+            yield place, dict(zip(header, row + [""] * len(header), strict=False))
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}") from None
+
+
+def read_records(path: Path, limit: int = FILE_LIMIT, field: str = "text") -> Records:
+    """The rows of a table, the items of a JSON array, or else the objects of JSON Lines.
+
+    A bare string stands for an object with that `field` alone.
+    """
+    text, suffix = read_text(path, limit), path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        yield from table_rows(path, text)
+        return
+    if suffix == ".json" and not re.match(r"\s*\{.*\}\s*\n\s*\{", text):  # JSON Lines, so named
+        value = parse_json(text, path)
+        values = value if isinstance(value, list) else [value]
+        items = ((f"{path}, item {n}", item) for n, item in enumerate(values, 1))
+    else:
+        places = ((f"{path}, line {n}", line) for n, line in numbered_lines(text))
+        items = ((place, parse_json(line, place)) for place, line in places)
+    for place, item in items:
+        if not isinstance(item, dict | str):
+            raise MissingField(f"{place}: not a JSON object")
+        yield place, {field: item} if isinstance(item, str) else item
+
+
+def string_in(record: dict[str, Any], field: str, place: str) -> str:
+    if not isinstance(record.get(field), str):
+        found = ", ".join(map(repr, list(record)[:8]))
+        raise MissingField(f'{place}: needs a "{field}" field that is a string; it has {found}')
+    return record[field]
 
 
 def read_texts(path: Path, limit: int = FILE_LIMIT) -> Iterator[str]:
-    """The `text` field of each object of a JSON Lines file."""
+    """The `text` field of each record."""
     for place, record in read_records(path, limit):
-        if not isinstance(record.get("text"), str):
-            raise InputError(f'{place}: needs a "text" field that is a string')
-        yield tidy(record["text"])
+        yield tidy(string_in(record, "text", place))
 
 
-def corpus_files(path: Path) -> list[Path]:
-    files = [path]
-    if path.is_dir():
-        files = [
-            file
-            for file in sorted(path.rglob("*"))
-            if file.suffix.lower() in CORPUS_SUFFIXES
-            and file.is_file()
-            and file.stat().st_size
-            and not file.name.startswith(".")
-        ]
-    if not files:
-        raise InputError(f"{path} holds no text in {', '.join(CORPUS_SUFFIXES)} files")
-    check_size(path, files, CORPUS_LIMIT)
-    return files
-
-
-def read_corpus(path: Path) -> list[str]:
-    """Documents: a text file is one, JSON Lines holds one a line, a folder holds such files."""
-    documents: list[str] = []
-    for file in corpus_files(path):
-        if file.suffix.lower() == ".jsonl":
-            documents += filter(None, read_texts(file, CORPUS_LIMIT))
-        else:
-            documents.append("\n".join(read_lines(file, CORPUS_LIMIT)))
-    return documents
+def read_prompts(path: Path) -> list[Any]:
+    """One a line; or records with `prompt`, and optionally `require` and `end_with`."""
+    if path.suffix.lower() not in RECORD_SUFFIXES:
+        return read_lines(path)
+    prompts = []
+    for place, record in read_records(path, field="prompt"):
+        prompts.append(record | {"prompt": tidy_prompt(string_in(record, "prompt", place))})
+        if path.suffix.lower() in (".csv", ".tsv"):  # a cell holds its words with spaces between
+            prompts[-1]["require"] = record.get("require", "").replace(",", " ").split()
+    if not prompts:
+        raise InputError(f"{path} holds no prompt")
+    return prompts
 
 
 def read_examples(name: str) -> tuple[list[str], list[str]]:
     """The examples and counter-examples of a sentence file, given by path or by bundled name."""
     bundled = {file.stem: file for file in sorted((DATA / "costs").glob("*.txt"))}
-    path = Path(name) if Path(name).is_file() else bundled.get(name)
+    path = Path(name) if Path(name).is_file() else bundled.get(str(name))
     if path is None:
         raise InputError(f"'{name}' is neither a file nor one of: {', '.join(bundled)}")
-    lines = [line.strip() for line in read_lines(path, SENTENCES_LIMIT)]
-    divide = lines.index("---") if "---" in lines else len(lines)
-    examples = list(dict.fromkeys(lines[:divide]))
-    counters = [line for line in dict.fromkeys(lines[divide:]) if line != "---"]
+    if path.suffix.lower() in RECORD_SUFFIXES:
+        records = read_records(path, SENTENCES_LIMIT)
+        lines = [(place, string_in(record, "text", place)) for place, record in records]
+    else:
+        numbered = numbered_lines(read_text(path, SENTENCES_LIMIT))
+        lines = [(f"{path}, line {n}", line) for n, line in numbered]
+    return divide(lines, path)
+
+
+def divide(lines: list[tuple[str, str]], name: object) -> tuple[list[str], list[str]]:
+    """The sentences before the first dividing line, and those after it. Each has its place."""
+    examples: dict[str, None] = {}
+    counters: dict[str, None] = {}
+    side = examples
+    for place, line in ((place, tidy(line).strip()) for place, line in lines):
+        if re.fullmatch(rf"(?:{RULE}|[\s./\\|])+", line):
+            side = counters
+        elif re.match(rf"{RULE}{{3,}}\s|-{{3}}", line) or re.search(r"\s-{3,}$", line):
+            raise InputError(f"{place}: a dividing line is '---', with nothing else on it")
+        elif line:
+            side[line] = None
     if not examples:
-        raise InputError(f"{path} has no example before its '---' line")
-    return examples, counters
+        raise InputError(f"{name} has no example before its '---' line")
+    return list(examples), list(counters)
+
+
+def corpus_files(path: Path) -> tuple[list[Path], list[Path]]:
+    """The files to read, and those to skip: hidden, empty, or of another type."""
+    files = [path]
+    skipped: list[Path] = []
+    if path.is_dir():
+        files = []
+        for file in filter(Path.is_file, sorted(path.rglob("*"))):
+            hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
+            known = file.suffix.lower() in (".txt", ".md", *RECORD_SUFFIXES)
+            (files if known and not hidden and file.stat().st_size else skipped).append(file)
+    if not files:
+        raise InputError(f"{path} holds no text in .txt, .md, {', '.join(RECORD_SUFFIXES)} files")
+    check_size(path, sum(file.stat().st_size for file in files), CORPUS_LIMIT)
+    return files, skipped
+
+
+def read_corpus(path: Path, tell: Callable[[str], object] = len) -> list[str]:
+    """Documents: a text file is one, so is each record, and a folder holds such files."""
+    files, skipped = corpus_files(path)
+    texts: list[str] = []
+    for file in list(files):
+        try:
+            if file.suffix.lower() in RECORD_SUFFIXES:
+                texts += list(read_texts(file, CORPUS_LIMIT))
+            else:
+                texts.append(tidy(read_text(file, CORPUS_LIMIT)))
+        except MissingField as error:
+            if file == path or file.suffix.lower() == ".jsonl":
+                raise
+            tell(f"skipping {error}")  # such as a folder's metadata.json
+            files.remove(file)
+            skipped.append(file)
+    documents = [text for text in texts if text]
+    some = ", ".join(str(file.relative_to(path)) for file in skipped[:3])
+    tell(
+        f"{path}: read {len(documents):,} documents from {len(files):,} files; skipped "
+        f"{len(texts) - len(documents):,} empty documents and {len(skipped):,} files"
+        + f" (such as {some})"
+        * bool(skipped)
+    )
+    return documents

@@ -1,213 +1,153 @@
-"""The loop that writes: ask the planner for a token, append it, and keep the text up to date.
-
-What is particular to text lives here too: decoding, stop strings, streaming, and the exact ban.
-"""
+"""`generate` and `stream`: check a request, cut it into batches, and write them."""
 
 import itertools
-import re
-import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
-from nanorudder.bpe import Tokenizer
-from nanorudder.cache import Prefixes, gumbel
+from nanorudder.checks import check, check_limits, check_request, several
 from nanorudder.cli import progress, say
+from nanorudder.continuation import Continuation
+from nanorudder.drafts import write
+from nanorudder.prompts import Opening, opening_of
 from nanorudder.runs import Run
-from wm import Foresight, surprise
+from nanorudder.step import Step
+from nanorudder.text import InputError
 
-BATCH = 50  # prompts written at once: more is faster, and takes more memory
-BATCH_TOKENS = 20_000  # of their prompts and continuations together, which bounds the cache
-GIST_RATE = 0.4  # lower smooths out more of the grammar, and notices a new subject later
-NEVER = -1e9  # a logit; finite, so that differences of logits are never NaN
-
-
-@dataclass
-class Continuation:
-    """What was written after one prompt, and what the planner thought on the way."""
-
-    prompt: str
-    tokenizer: Tokenizer = field(repr=False)
-    stops: tuple[str, ...] = ()
-    bans: tuple[str, ...] = ()
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    steps: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    seconds: float = 0.0
-    done: bool = False
-
-    def __post_init__(self) -> None:
-        # Some tokenizers drop a text's first space, so tokens are decoded behind a word.
-        self.lead = self.tokenizer.encode("a") if self.prompt else []
-        self.skip = len(self.tokenizer.decode(self.lead))
-
-    def after(self, token: int) -> tuple[str, bool]:
-        """The text with one more token, and whether a stop string has ended it."""
-        text = self.tokenizer.decode([*self.lead, *self.token_ids, token])[self.skip :]
-        text = text.rstrip("\ufffd")  # half a character waits for its other bytes
-        ends = [text.index(stop) for stop in self.stops if stop in text]
-        return text[: min(ends, default=None)], bool(ends)
-
-    def add(self, token: int, step: dict[str, Any]) -> None:
-        if token == self.tokenizer.eos:
-            self.done = True
-            return
-        self.text, self.done = self.after(token)
-        self.token_ids.append(token)
-        self.steps.append(step)
-
-    def settled(self) -> str:
-        """The part of the text that no later token can take back, which is safe to stream."""
-        starts = [stop[:n] for stop in self.stops for n in range(1, len(stop))]
-        held = max((len(start) for start in starts if self.text.endswith(start)), default=0)
-        return self.text if self.done else self.text[: len(self.text) - held]
-
-    def matches(self, ban: str, text: str) -> Iterator[bool]:
-        """Whether the ban matches the text alone, then whether each match across the join does."""
-        pattern, whole = re.compile(ban), self.prompt + text
-        yield bool(pattern.search(text))
-        match = pattern.search(whole)
-        while match and match.start() < len(whole):
-            yield match.end() > len(self.prompt)  # the user's own prompt may say what it likes
-            match = pattern.search(whole, match.start() + 1)
-
-    def allows(self, token: int) -> bool:
-        """No ban matches any prefix of the text, so none matches wherever the text ends."""
-        text, _ = self.after(token)
-        return not any(hit for ban in self.bans for hit in self.matches(ban, text))
-
-    def mean(self, figure: str) -> float:
-        return sum(step[figure] for step in self.steps) / max(1, len(self.steps))
-
-    def record(self) -> dict[str, Any]:
-        """One line of `plan.py --json`."""
-        return {
-            "prompt": self.prompt,
-            "text": self.text,
-            "token_ids": self.token_ids,
-            "seconds": self.seconds,
-            "planned_fraction": self.mean("planned"),
-            "surprise": self.mean("surprise"),
-            "predicted_energy": self.mean("predicted_energy"),
-        }
+BATCH = 64  # drafts written at once: more is faster, and takes more memory
+BATCH_TOKENS = 20_000  # in their cache together
+BATCH_STATES = 20_000  # that their candidates lead to together, real and imagined
+Prompts = str | dict[str, Any] | Sequence[str | dict[str, Any]]
+Strings = str | Sequence[str]
 
 
-@dataclass
-class Step:
-    """One token's decision, for a batch of texts."""
-
-    prefixes: Prefixes
-    texts: list[Continuation]
-    z: Tensor  # (B, C)
-    gist: Tensor  # (B, C) a moving average of z: what the text is about, less its grammar
-    foresight: Foresight
-    log_p: Tensor  # (B, V)
-    noise: Tensor  # (B, V) Gumbel noise, times the temperature
-    active: Tensor  # (B,) the texts that have not ended
-    planned: Tensor  # (B,) those that the entropy gate lets through
-    route: Tensor | None = None  # mpc's plan, handed on from step to step
-    trace: dict[str, Tensor] = field(default_factory=dict)  # each (B, K)
-
-    def recent(self, n: int) -> Tensor:
-        """The last n tokens (B, n) written, padded on the left with the end-of-text token."""
-        rows = [([text.tokenizer.eos] * n + text.token_ids)[-n:] for text in self.texts]
-        return torch.tensor(rows, device=self.z.device)
-
-    def draw(self, log_q: Tensor, k: int = 1) -> Tensor:
-        """k different samples (B, k) from q, best first, none of which a ban forbids."""
-        scores = log_q + self.noise
-        if not self.texts[0].bans:
-            return scores.topk(k).indices
-        rows = []
-        for text, order in zip(self.texts, scores.argsort(descending=True).tolist(), strict=True):
-            # Ending the text is always allowed, so even if all else is banned there is one.
-            allowed = list(itertools.islice(filter(text.allows, order), k))
-            rows.append(allowed + allowed[:1] * (k - len(allowed)))
-        return torch.tensor(rows, device=scores.device)
+def prepare(
+    run: Run,
+    prompts: Prompts,
+    tokens: int = 48,
+    stop: Strings = (),
+    ban: Strings = (),
+    require: Strings = (),
+    end_with: str | None = None,
+    chat: bool = False,
+) -> list[Continuation]:
+    """An empty text for each prompt. What cannot be done is refused here, before any work."""
+    check(tokens=tokens)
+    stops, bans = check_limits(stop, ban)
+    if chat and not run.tokenizer.template:
+        raise InputError(f"--chat: the model of {run.folder} has no chat template")
+    texts, items = [], several(prompts)
+    for number, item in enumerate(items, 1):
+        try:
+            request = check_request(item, require, end_with)
+            request |= {"stops": stops, "bans": bans, "room": tokens, "answer": chat}
+            texts.append(Continuation(tokenizer=run.tokenizer, **request))
+            texts[-1].reserve()
+        except InputError as error:
+            raise InputError(f"prompt {number}: " * (len(items) > 1) + str(error)) from None
+        texts[-1].done = not tokens
+    return texts
 
 
-class Chooser(Protocol):
-    """What the loop needs from a planner."""
+def batches(planner: Any, texts: list[Continuation], openings: list[Opening]) -> Iterator[slice]:
+    """Runs of prompts that are searched alike, each small enough for memory."""
+    kinds = [(planner.width(t), bool(o.hinted)) for t, o in zip(texts, openings, strict=True)]
+    first = 0
+    for (width, hinted), group in itertools.groupby(kinds):
+        end = first + len(list(group))
+        longest = max(len(o.tokens) + len(o.hinted) for o in openings[first:end]) + texts[0].room
+        slots = min(longest, planner.run.model.config.context) * (1 + hinted)
+        states = planner.candidates * (planner.horizon + 1)
+        size = max(1, min(BATCH // width, BATCH_TOKENS // slots, BATCH_STATES // states))
+        yield from (slice(i, min(i + size, end)) for i in range(first, end, size))
+        first = end
 
-    run: Run
-    temperature: float
-    candidates: int
-    horizon: int
 
-    def choose(self, step: Step) -> Tensor: ...
-    def review(self, predicted: Tensor, real: Tensor, log_p: Tensor) -> dict[str, Tensor]: ...
-
-
-@torch.inference_mode(False)  # steering takes gradients, even if the caller takes none
-@torch.no_grad()
-def write(
-    planner: Chooser, texts: list[Continuation], seed: int, tokens: int, ignore_eos: bool
+def steps(
+    planner: Any,
+    texts: list[Continuation],
+    seed: int = 0,
+    ignore_eos: bool = False,
+    system: str | None = None,
+    heal: bool = True,
+    quiet: bool = True,
 ) -> Iterator[Step]:
-    """Extend a batch of texts in place, and yield after each token."""
-    clock = time.perf_counter()
-    run, model = planner.run, planner.run.model
-    prompts = [run.encode(text.prompt) for text in texts]
-    if (longest := max(map(len, prompts))) >= model.config.context:
-        say(f"a prompt has {longest} tokens; the model reads its last {model.config.context - 1}")
-    prefixes = Prefixes(model.encoder, prompts, tokens, planner.candidates * (planner.horizon + 1))
-    generators = [torch.Generator().manual_seed(seed + row) for row in range(len(texts))]
-    gist, route = model.state(prefixes.h), None
-    while not all(text.done for text in texts):
-        logits = model.logits(prefixes.h)
-        if ignore_eos:
-            logits[:, run.tokenizer.eos] = NEVER
-        noise = gumbel(generators, model.config.vocab).to(run.device).mul_(planner.temperature)
-        active = torch.tensor([not text.done for text in texts], device=run.device)
-        z = model.state(prefixes.h)
-        gist = gist.lerp(z, GIST_RATE)
-        so_far = [prompt + text.token_ids for prompt, text in zip(prompts, texts, strict=True)]
-        foresight, log_p = model.foresight(so_far, generators), logits.log_softmax(-1)
-        step = Step(prefixes, texts, z, gist, foresight, log_p, noise, active, active, route)
-        chosen = planner.choose(step)
-        prefixes.append(chosen, active)
-        if step.route is not None:
-            route = F.pad(step.route[:, 1:], (0, 0, 0, 1))  # the rest starts the next search
+    """Write prepared texts in place, and yield after each token."""
+    check(seed=seed)
+    if not texts or texts[0].done:
+        return
+    openings = [opening_of(planner.run, t, planner.hint(t), system, heal) for t in texts]
+    parts = list(batches(planner, texts, openings))
+    written = (write(planner, texts[p], openings[p], seed + p.start, ignore_eos) for p in parts)
+    every = itertools.chain.from_iterable(written)
+    yield from every if quiet else progress(every, len(parts) * texts[0].room, "writing")
+    warn_of_failed_tasks(planner, texts)
 
-        # What the world model expected of this token, beside what really came of it.
-        predicted = foresight(torch.arange(len(z), device=run.device))(z, model.action(chosen))
-        real = model.state(prefixes.h)
-        figures = planner.review(predicted, real, step.log_p.gather(1, chosen[:, None])[:, 0])
-        figures |= {"planned": step.planned, "surprise": surprise(predicted, real)}
-        columns = {name: values.tolist() for name, values in figures.items()}
-        seconds = (time.perf_counter() - clock) / int(active.sum())
-        for row, (text, token) in enumerate(zip(texts, chosen.tolist(), strict=True)):
-            if not text.done:
-                text.add(token, {name: values[row] for name, values in columns.items()})
-                text.seconds += seconds
-                text.done |= len(text.token_ids) >= tokens
-        yield step
-        clock = time.perf_counter()
+
+def warn_of_failed_tasks(planner: Any, texts: list[Continuation]) -> None:
+    run, judged = planner.run, [text for text in texts if len(text.token_ids) >= 16]
+    for i, task in enumerate(planner.tasks if judged and planner.mode != "free" else ()):
+        if task.weight and not task.reads_tokens:
+            closeness = task.closeness(run.model.state(run.background))
+            passages = closeness[: len(closeness) // 16 * 16].view(-1, 16).mean(1)
+            reached = sum(text.closeness[i] for text in judged) / len(judged)
+            if reached <= (ordinary := passages.cpu().quantile(0.75).item()):
+                say(
+                    f"warning: the text is no closer to '{task.name}' than ordinary text is "
+                    f"({reached:.2f} against {ordinary:.2f}); try a smaller --gamma, other "
+                    "examples, or counter-examples"
+                )
 
 
 def generate(
-    planner: Chooser,
-    prompts: Sequence[str],
+    planner: Any,
+    prompts: Prompts,
     tokens: int = 48,
     *,
     seed: int = 0,
-    stop: Sequence[str] = (),
-    ban: Sequence[str] = (),
+    stop: Strings = (),
+    ban: Strings = (),
     ignore_eos: bool = False,
     watch: Callable[[Step], None] | None = None,
+    require: Strings = (),
+    end_with: str | None = None,
+    chat: bool = False,
+    system: str | None = None,
+    heal: bool = True,
 ) -> list[Continuation]:
-    """A continuation of each prompt, the i-th with seed + i. `watch` sees every step."""
-    tokenizer = planner.run.tokenizer
-    texts = [Continuation(p, tokenizer, tuple(stop), tuple(ban), done=not tokens) for p in prompts]
-    longest = max((len(planner.run.encode(prompt)) for prompt in prompts), default=1) + tokens
-    size = max(1, min(BATCH, BATCH_TOKENS // min(longest, planner.run.model.config.context)))
-    firsts = range(0, len(texts), size)
-    batches = (write(planner, texts[i : i + size], seed + i, tokens, ignore_eos) for i in firsts)
-    steps = itertools.chain.from_iterable(batches)
-    for step in steps if watch else progress(steps, len(firsts) * tokens, "writing"):
+    """A continuation of each prompt, the i-th with seed + i. `watch` sees every step.
+
+    A prompt is a string, or a dict with `prompt` and its own `require` and `end_with`.
+    """
+    chat = chat or system is not None
+    texts = prepare(planner.run, prompts, tokens, stop, ban, require, end_with, chat)
+    for step in steps(planner, texts, seed, ignore_eos, system, heal, quiet=watch is not None):
         if watch:
             watch(step)
     return texts
+
+
+def stream(
+    planner: Any,
+    prompt: str,
+    tokens: int = 48,
+    *,
+    seed: int = 0,
+    ignore_eos: bool = False,
+    system: str | None = None,
+    heal: bool = True,
+    **limits: Any,
+) -> Iterator[str]:
+    """The text that `generate` would give, piece by piece, as soon as all drafts agree on it."""
+    limits["chat"] = limits.get("chat") or system is not None
+    texts = prepare(planner.run, prompt, tokens, **limits)
+    if len(texts) != 1:
+        raise InputError("stream takes one prompt")
+    return pieces(texts[0], steps(planner, texts, seed, ignore_eos, system, heal))
+
+
+def pieces(text: Continuation, writing: Iterator[Step]) -> Iterator[str]:
+    given = 0
+    for _ in writing:
+        if piece := text.settled()[given:]:
+            given += len(piece)
+            yield piece

@@ -15,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 TOY = ["--layers", "1", "--width", "32", "--context", "16", "--vocab", "300", "--batch", "4"]
 SIZES = {"vocab_size": 400, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": 0}
+TINY_FIT = ["--model", "model", "--states", "1000", "--steps", "2"]
 
 
 def script(name, *args, cwd, check=True):

@@ -1,14 +1,15 @@
+import inspect
 import json
 import sys
 from dataclasses import replace
 from pathlib import Path
 
-import push
 import pytest
 import torch
 
 import costs
-from nanorudder.text import InputError
+import plan
+from nanorudder.text import DATA, InputError
 
 FOOTBALL = "The keeper kicked the ball and our team scored a goal in the match."
 OTHER = "She put the soup on the table and cut the bread."
@@ -37,7 +38,7 @@ def test_a_task_is_zero_when_done_and_a_guardrail_zero_when_far():
 
 def test_the_action_head_learns_digits_and_the_space_before_them(run, no_numbers):
     tokens = [run.tokenizer.encode(text)[0] for text in (*"0123456789 ", " the", " was")]
-    assert (no_numbers.actions[tokens] > push.LIFT_FLOOR).tolist() == [True] * 11 + [False] * 2
+    assert (no_numbers.actions[tokens] > plan.FLOOR).tolist() == [True] * 11 + [False] * 2
 
 
 def test_a_head_that_does_not_separate_gets_a_warning(run, capsys):
@@ -81,3 +82,38 @@ def test_colour_is_for_terminals_and_respects_no_color(run, monkeypatch):
     assert "\033[32m" in costs.painted(run, text, chances)
     monkeypatch.setenv("NO_COLOR", "1")
     assert costs.painted(run, text, chances) == text
+
+
+def test_a_head_is_refitted_when_the_fitting_method_changes(run, monkeypatch):
+    first = costs.open_head(run, "music")[1]["path"]
+    assert costs.open_head(run, "music")[1]["path"] == first
+    with monkeypatch.context() as patch:
+        patch.setattr(costs, "DREAM_TOKENS", 8)
+        assert costs.open_head(run, "music")[1]["path"] != first
+    source = inspect.getsource
+    monkeypatch.setattr(inspect, "getsource", lambda module: source(module) + "# an edit")
+    assert costs.open_head(run, "music")[1]["path"] != first
+
+
+def test_a_list_of_sentences_gives_the_head_of_their_file(run, no_numbers):
+    lines = (DATA / "costs" / "no-numbers.txt").read_text().splitlines()
+    assert torch.equal(costs.learned(run, lines).actions, no_numbers.actions)
+    for bad in ([], [3], [" "]):
+        with pytest.raises(InputError):
+            costs.learned(run, bad)
+
+
+def test_a_weight_follows_a_colon_unless_a_file_has_that_name():
+    Path("notes:3").write_text("A sentence.")
+    names = ["music:2", "music", "notes:3", "notes:3:0.5", "C:notes"]
+    expected = [("music", 2), ("music", 1), ("notes:3", 1), ("notes:3", 0.5), ("C:notes", 1)]
+    assert [costs.weighted(name) for name in names] == expected
+    for name in ("music:-1", "music:nan"):
+        with pytest.raises(InputError, match="weight"):
+            costs.weighted(name)
+
+
+def test_the_scored_text_cannot_command_the_terminal(run):
+    text = "a\x1b[2J\x9b"
+    chances = torch.zeros(len(run.tokenizer.encode(text)))
+    assert costs.painted(run, text, chances) == r"a\u001b[2J\x9b"

@@ -1,10 +1,11 @@
 """Other machines than this one: a GPU, a CPU without the fast path, and torchrun on each."""
 
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
-from conftest import TOY, save_random, save_tokenizer
+from conftest import TINY_FIT, TOY, save_random, save_tokenizer
 from second_device import DEVICE, SecondDevice
 
 import nce_train
@@ -17,8 +18,7 @@ from nanorudder.text import DATA
 from nanorudder.writing import generate
 from plan import MODES, Planner
 
-TINY_FIT = ["--model", "model", "--states", "1000", "--steps", "2"]
-PROMPTS = ["We", "It was a long day"]
+PROMPTS = ["We ", "It was a long day"]
 
 
 @pytest.fixture(params=["second device", "cuda"])
@@ -51,10 +51,10 @@ def test_the_second_device_refuses_what_cuda_refuses():
 
 def steers_in_every_mode(run):
     tasks = [learned(run, "football", hidden=4), heading(run, "We ate soup.")]
-    for mode in MODES:
-        planner = Planner(run, tasks, [learned(run, "no-numbers")], mode=mode)
-        texts = generate(planner, PROMPTS, 10, ban=["q"], ignore_eos=True)
-        assert [len(text.token_ids) for text in texts] == [10, 10]
+    for settings in [*({"mode": mode} for mode in MODES), {"drafts": 1}]:
+        planner = Planner(run, tasks, [learned(run, "no-numbers")], **{"drafts": 2} | settings)
+        texts = generate(planner, PROMPTS, 9, ban="q", require="a", ignore_eos=True)
+        assert [len(text.token_ids) for text in texts] == [9, 9]
 
 
 def test_training_resuming_heads_and_all_modes_run_on_a_gpu(device, corpus, call):
@@ -64,7 +64,7 @@ def test_training_resuming_heads_and_all_modes_run_on_a_gpu(device, corpus, call
     run = load_run(train.train(["--resume", "--steps", "3", "--device", device]), device)
     assert run.device.type == torch.device(device).type
     steers_in_every_mode(run)
-    assert call(plan, "--device", device, "--subgoal", "--rudder", "--prompt", "We", "--tokens", 3)
+    assert call(plan, "--device", device, "--subgoal", "--rudder", "--prompt", "We", "--tokens", 5)
 
 
 def test_a_pretrained_model_and_its_residual_energy_run_on_a_gpu(device, call):
@@ -85,13 +85,13 @@ def test_a_pretrained_model_writes_the_same_without_packed_weights(monkeypatch, 
             patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
         else:
             patch.setattr(torch.ops, "mkldnn", object())
-        patch.setattr(fast, "can_pack", fast.can_pack.__wrapped__)
+        patch.setattr(fast, "works", fast.works.__wrapped__)
         folder = train.train(TINY_FIT)
         plain = load_run(folder)
-        assert not any(weight.is_mkldnn for weight in plain.model.parameters())
+        assert plain.model.encoder.fast_head.func is torch.nn.functional.linear
         [expected] = generate(Planner(plain, [learned(plain, "football")]), ["We"], 6)
-    fast = load_run(folder)
-    assert generate(Planner(fast, [learned(fast, "football")]), ["We"], 6)[0].text == expected.text
+    usual = load_run(folder)
+    assert generate(Planner(usual, [learned(usual, "football")]), "We", 6)[0].text == expected.text
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -115,3 +115,16 @@ def test_torchrun_refuses_devices_that_it_cannot_use(monkeypatch, refusal, name,
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr("nanorudder.cli.device", str)
     assert cause in refusal(train, "--device", name, "--dtype", "float32")
+
+
+@pytest.mark.parametrize("settings", [*({"mode": mode} for mode in MODES), {"drafts": 1}])
+def test_on_a_gpu_a_token_waits_for_the_host_twice(run, settings):
+    with SecondDevice() as second:
+        remote, counts = load_run(run.folder, str(DEVICE)), []
+        costs = [[learned(remote, name)] for name in ("football", "no-numbers")]
+        planner = Planner(remote, *costs, residual="none", **settings)
+        generate(
+            planner, PROMPTS, 9, ignore_eos=True, watch=lambda _: counts.append(len(second.waits))
+        )
+    waits = [after - before for before, after in pairwise(counts[:-1])]
+    assert sorted(waits) == [2] * 5 + [2 + planner.searches] * 2  # and once more to prune

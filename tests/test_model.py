@@ -1,10 +1,12 @@
 import copy
+import random
 
 import pytest
 import torch
 
+from nanorudder import cache, fast
 from nanorudder.cache import Prefixes
-from nanorudder.fast import pack
+from train import prediction_loss
 from wm import Config, Encoder, Predictor, State, WorldModel, effective_rank, sigreg
 
 
@@ -52,7 +54,9 @@ def test_each_of_eight_candidates_states_equals_a_separate_pass(encoder):
 def test_skipping_some_candidates_does_not_change_the_others(encoder):
     prefixes, candidates = Prefixes(encoder, [[1, 2], [3]], 1, 4), torch.randint(50, (2, 4))
     live = torch.tensor([[True, False, True, False], [False, False, False, True]])
-    torch.testing.assert_close(prefixes.peek(candidates, live)[live], prefixes.peek(candidates)[live])
+    torch.testing.assert_close(
+        prefixes.peek(candidates, live)[live], prefixes.peek(candidates)[live]
+    )
 
 
 def test_a_text_that_fills_the_context_keeps_its_newer_half(encoder):
@@ -74,11 +78,11 @@ def test_effective_rank_shows_collapse():
     assert effective_rank(torch.randn(2000, 1).expand(-1, 16)) < 1.1
 
 
-def test_the_way_back_undoes_the_whitening():
+def test_the_inverse_map_undoes_the_whitening():
     torch.manual_seed(0)
     state, h = State(8), torch.randn(500, 8) * torch.arange(1, 9) + 3
     state.whiten(h)
-    state.fit_way_back(h)
+    state.fit_inverse(h)
     assert state(h).var(0).mean().item() == pytest.approx(1, abs=0.01)
     torch.testing.assert_close(state.to_h(state(h)), h, atol=1e-3, rtol=0)
 
@@ -87,18 +91,54 @@ def test_rollouts_do_not_cross_a_document_boundary(encoder):
     model, tokens = WorldModel(encoder), torch.tensor([[1, 2, 3, 0, 4, 5]])
     z = torch.zeros(1, 6, 32)
     z[:, 3:] = 7  # only the boundary changes the state, and an untrained predictor copies
-    assert model.prediction_error(z, z, tokens, eos=0, steps=2) == 0
-    assert model.prediction_error(z, z, tokens, eos=49, steps=2) > 0
+    assert prediction_loss(model, z, tokens, 0, encoder.token_head, every=1) == 0
+    assert prediction_loss(model, z, tokens, 49, encoder.token_head, every=1) > 0
 
 
-def test_packed_weights_give_the_same_states_and_gradients():
+def test_the_loss_asks_what_an_imagined_state_says(encoder):
+    model, tokens = WorldModel(encoder), torch.tensor([[1, 2]])
+    z = torch.zeros(1, 2, 32).index_fill(1, torch.tensor([1]), 0.5).requires_grad_()
+    deaf, listening = (
+        prediction_loss(model, z, tokens, 0, scale * encoder.token_head, every=1)
+        for scale in (0, 1)
+    )
+    assert deaf.item() == pytest.approx(0.5**2 / 2) and listening > deaf + 0.1
+    (listening - deaf).backward()  # the KL alone, which does not move the real state
+    assert z.grad[0, 0].any() and z.grad[0, 1].abs().max() < 1e-7
+
+
+@pytest.mark.parametrize("published_in", [torch.float32, torch.bfloat16])
+def test_packed_weights_give_the_same_states_and_gradients(published_in):
     plain = Predictor(32).requires_grad_(False)
     for parameter in plain.parameters():
-        parameter.normal_(std=0.2)
-    fast = copy.deepcopy(plain)
-    pack(fast, differentiable=True)
+        parameter.copy_(torch.randn_like(parameter).to(published_in) / 4)
+    packed = copy.deepcopy(plain)
+    fast.pack(packed, differentiable=True)
+    assert isinstance(packed.direct, fast.Packed)
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):  # then the fast path is in use
+        method = "halved" if published_in == torch.bfloat16 else "rearranged"
+        assert packed.direct.product.__qualname__.startswith(method)
     z, action = torch.randn(2, 5, 32, requires_grad=True)
-    expected, found = plain(z, action), fast(z, action)
+    expected, found = plain(z, action), packed(z, action)
     assert torch.allclose(expected, found, atol=1e-4)
-    slopes = [torch.autograd.grad(states.square().sum(), z)[0] for states in (expected, found)]
-    assert torch.allclose(*slopes, atol=1e-3)
+    gradients = [torch.autograd.grad(states.square().mean(), z)[0] for states in (expected, found)]
+    assert torch.allclose(*gradients, atol=1e-4)
+
+
+@pytest.mark.parametrize("room", [2, 64])
+def test_drafts_that_share_a_cache_row_equal_separate_passes(encoder, monkeypatch, room):
+    """With random pruning, past the cache's first length, and past the model's context."""
+    monkeypatch.setattr(cache, "ROOM", room)
+    rng, prompts = random.Random(0), [[1, 2, 3], [4]]
+    prefixes, texts = Prefixes(encoder, prompts, 30, drafts=3), [p for p in prompts for _ in "abc"]
+    for step in range(30):
+        tokens = [rng.randrange(50) for _ in texts]
+        prefixes.append(torch.tensor(tokens))
+        texts = [[*text, token] for text, token in zip(texts, tokens, strict=True)]
+        texts = [text[8:] if len(text) == 16 else text for text in texts]
+        if step % 4 == 0:
+            rows = [row // 3 * 3 + rng.randrange(3) for row in range(6)]
+            prefixes.keep(rows)
+            texts = [texts[row] for row in rows]
+        expected = torch.stack([last_state(encoder, text) for text in texts])
+        torch.testing.assert_close(prefixes.h, expected, atol=1e-4, rtol=0)

@@ -13,7 +13,7 @@ from nanorudder import resampling
 from nanorudder.bench.partition import joint_perplexity, log_z_bounds
 from nanorudder.resampling import load_residual
 from nanorudder.text import DATA
-from nanorudder.writing import Continuation
+from nanorudder.writing import Continuation, generate
 from nce_train import CONTINUATION, PREFIX, energy, lexical_features
 
 
@@ -28,7 +28,8 @@ def trained(run):
     before = {name: value.clone() for name, value in run.model.state_dict().items()}
     saved, report = nce_train.train_real(run, DATA / "sample", 1500)
     nce_train.save_file(run.folder / "residual.pt", "residual energy", saved)
-    return before, report
+    yield before, report
+    (run.folder / "residual.pt").unlink()  # or it would be a term in every later test's energy
 
 
 def test_the_demo_lowers_the_loss_and_puts_positives_below_negatives(trace):
@@ -132,3 +133,16 @@ def test_plan_keeps_samples_of_lower_energy(run, trained, call):
         return sum(resampling.residual_energy(run, residual, text) for text in texts) / 24
 
     assert mean_energy(6) < mean_energy(1)
+
+
+def test_the_residual_is_a_term_of_the_energy_and_the_search_lowers_it(run, trained, football):
+    residual, prompts = load_residual(run), ["My friend", "It was"] * 8
+
+    def energies(**settings):
+        texts = generate(plan.Planner(run, [football], **settings), prompts, 32, ignore_eos=True)
+        return texts, torch.tensor([resampling.residual_energy(run, residual, t) for t in texts])
+
+    (texts, judged), (plain, unjudged) = energies(), energies(residual="none")
+    terms = torch.tensor([text.energy["residual"] for text in texts])
+    torch.testing.assert_close(terms, 0.1 * judged / CONTINUATION, atol=1e-4, rtol=0)
+    assert plain[0].energy["residual"] == 0 and judged.mean() < unjudged.mean()

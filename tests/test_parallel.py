@@ -9,7 +9,7 @@ import torch
 
 import train
 from nanorudder import parallel
-from wm import sigreg
+from nanorudder.parallel import shared_sigreg as sigreg
 
 AXES = torch.linspace(-1, 1, 8 * 32).view(8, 32).mul(40).sin()
 

@@ -5,15 +5,12 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-import push
 import pytest
-import route
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import plan
 from costs import Cost, heading, learned
-from nanorudder import cache, writing
+from nanorudder import writing
 from nanorudder.runs import load_run
 from nanorudder.writing import Continuation, generate
 from plan import MODES, Planner
@@ -46,7 +43,7 @@ def test_every_mode_equals_free_when_there_is_no_cost(run, mode, temperature):
     assert ids(Planner(run, mode=mode, temperature=temperature)) == free
     # This one goes through the whole search, with a guardrail that is zero everywhere.
     far = Cost("far", lambda z: 0 * z[..., 0])
-    assert ids(Planner(run, guards=[far], mode=mode, temperature=temperature)) == free
+    assert ids(Planner(run, guards=[far], mode=mode, temperature=temperature, drafts=1)) == free
 
 
 @pytest.mark.parametrize("mode", STEERING)
@@ -56,8 +53,11 @@ def test_steering_raises_an_independent_measure_of_the_topic(run, football, mode
     assert share(steered, FOOTBALL) > share(free, FOOTBALL) + 0.3
 
 
-def test_a_heading_steers(run):
-    task = heading(run, "She fried the onions in butter and put the bread in the oven.")
+@pytest.mark.parametrize(
+    "text", ["She fried the onions in butter and put the bread in the oven.", "soup"]
+)
+def test_a_heading_steers(run, text):
+    task = heading(run, text)
     free, steered = (generate(Planner(run, tasks), PROMPTS, 24) for tasks in ([], [task]))
     assert share(steered, COOKING) > share(free, COOKING) + 0.3
 
@@ -88,17 +88,17 @@ def test_real_and_imagined_states_each_guard_on_their_own(run, no_numbers, real,
 
 def test_the_gate_plans_less_as_its_threshold_rises(run, football):
     def planned(nats):
-        texts = generate(Planner(run, [football], plan_if_entropy=nats), PROMPTS[:6], 16)
+        texts = generate(Planner(run, [football], drafts=1, plan_if_entropy=nats), PROMPTS[:6], 16)
         return sum(text.mean("planned") for text in texts) / 6
 
     assert planned(0) == 1 > planned(4) > planned(99) == 0
 
 
 def test_mpc_lowers_its_routes_energy_and_starts_from_the_rest(run, football, monkeypatch):
-    searches = []
+    searches, descend = [], plan.descend
 
     def spy(*args):
-        searches.append((args[4], *route.descend(*args)))
+        searches.append((args[3], *descend(*args)))
         return searches[-1][1:]
 
     monkeypatch.setattr(plan, "descend", spy)
@@ -110,10 +110,10 @@ def test_mpc_lowers_its_routes_energy_and_starts_from_the_rest(run, football, mo
     assert torch.equal(warm[:, :-1], found[:, 1:])
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_a_prompt_gives_the_same_text_alone_and_in_a_batch(run, football, no_numbers, mode):
+@pytest.mark.parametrize(("mode", "gate"), [*((mode, 2) for mode in MODES), ("energy", 0)])
+def test_a_prompt_gives_the_same_text_alone_and_in_a_batch(run, football, no_numbers, mode, gate):
     prompts = ["", "It was a very long day for all of us. " * 9, "1910", "a=b é 😀 日本"]
-    planner = Planner(run, [football], [no_numbers], mode=mode, plan_if_entropy=2)
+    planner = Planner(run, [football], [no_numbers], mode=mode, plan_if_entropy=gate)
     alone = [ids(planner, [prompt], 30, seed=5 + i)[0] for i, prompt in enumerate(prompts)]
     assert ids(planner, prompts, 30, seed=5) == alone
 
@@ -142,36 +142,11 @@ def test_bfloat16_is_for_the_encoder_alone_and_drifts_little(run, football):
     def watch(step):
         seen.update(x.dtype for x in (step.z, step.log_p, step.noise, step.trace["task"]))
 
-    assert share(generate(Planner(rounded, [football]), PROMPTS, 24, watch=watch), FOOTBALL) > 0.5
+    assert (
+        share(generate(Planner(rounded, [football], drafts=1), PROMPTS, 24, watch=watch), FOOTBALL)
+        > 0.5
+    )
     assert seen == {torch.float32}
-
-
-@pytest.mark.parametrize("mode", STEERING)
-def test_on_a_gpus_path_no_search_waits_for_a_value(run, football, no_numbers, monkeypatch, mode):
-    class Waits(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            name = operation.__name__.partition(".")[0]
-            masked = name.startswith("index") and "torch.bool" in repr(
-                [getattr(i, "dtype", 0) for i in args[1]] if isinstance(args[1], list) else ""
-            )
-            if masked or name in ("_local_scalar_dense", "nonzero", "masked_select"):
-                waits.append(name)
-            return operation(*args, **(kwargs or {}))
-
-    def watched(planner, step):
-        with Waits():
-            return search(planner, step)
-
-    planner, search, waits = Planner(run, [football], [no_numbers], mode), MODES[mode], []
-    on_cpu = ids(planner)
-    monkeypatch.setitem(MODES, mode, watched)
-    ids(planner)
-    assert waits or mode == "additive"  # a CPU counts the live rows, so the watch can see waits
-    waits.clear()
-    for module in (decode, plan, push):
-        monkeypatch.setattr(module, "worth_computing", lambda x: torch.arange(x.numel()))
-    assert ids(planner) == on_cpu
-    assert not waits
 
 
 def test_any_settings_give_finite_figures_and_the_length_asked_for(run, football, no_numbers):
@@ -186,33 +161,13 @@ def test_any_settings_give_finite_figures_and_the_length_asked_for(run, football
         "imagined": [True, False],
         "plan_if_entropy": [0, 4],
     }
-    for _ in range(60):
-        settings = {name: rng.choice(values) for name, values in choices.items()}
+    for trial in range(90):
+        names = list(choices)[: 3 if trial % 3 == 0 else None]  # the first three leave the drafts
+        settings = {name: rng.choice(choices[name]) for name in names}
         planner = Planner(run, [football], rng.choice([[], [no_numbers]]), **settings)
         [text] = generate(planner, ["We"], 5, ignore_eos=True)
         json.dumps(text.record(), allow_nan=False)
         assert len(text.token_ids) == 5, settings
-
-
-@pytest.mark.parametrize("ban", [r"[a-z] [a-m]", r"[a-z]", r"(?i)\bthe\b|ball"])
-@pytest.mark.parametrize("mode", ["free", "energy"])
-def test_a_ban_holds_across_tokens_even_if_it_vetoes_every_candidate(run, football, mode, ban):
-    planner = Planner(run, [football], mode=mode)
-    assert share(generate(planner, PROMPTS[:6], 24), ban) > 0
-    texts = generate(planner, PROMPTS[:6], 24, ban=[ban], ignore_eos=True)
-    assert share(texts, ban) == 0
-    assert all(len(text.token_ids) == 24 for text in texts)
-
-
-def test_a_ban_on_everything_ends_the_text(run, football):
-    [text] = generate(Planner(run, [football]), ["We"], 4, ban=[r"[\s\S]"], ignore_eos=True)
-    assert text.text == ""
-
-
-def test_a_ban_sees_across_the_prompt_but_forgives_the_prompt_itself(run):
-    text = Continuation("ab a", run.tokenizer, bans=("ab",))
-    assert not text.allows(ord("b"))
-    assert text.allows(ord("c"))
 
 
 def test_streaming_shows_no_half_character_and_nothing_of_a_stop_string(run):
@@ -234,15 +189,20 @@ def test_streamed_text_equals_the_json_and_line_i_has_seed_plus_i(run, call):
 
 
 def test_the_trace_shows_every_term_of_the_energy(run, call):
-    out = call(plan, "--run", run.folder, "--prompt", "We", "--tokens", 2, "--trace")
-    assert out.count("  > ") == out.count("surprise") == 2
+    out = call(plan, "--run", run.folder, "--prompt", "We", "--tokens", 2, "--trace", "--drafts", 1)
+    assert out.count("  > ") == out.count("surprise") == out.count("then came") == 2
+    assert out.count("imagines '") == 2 * 8
     assert all(term in out for term in ("task", "guardrail", "implausibility", "planned"))
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
 def test_compiling_does_not_change_the_text(run, call):
     flags = ["--run", run.folder, "--prompt", "Yesterday we", "--tokens", 8]
-    assert call(plan, *flags, "--compile") == call(plan, *flags)
+    plain = call(plan, *flags)
+    counts = torch._dynamo.utils.counters
+    counts.clear()
+    assert call(plan, *flags, "--compile") == plain
+    assert counts["stats"]["unique_graphs"] > 0
 
 
 def test_compiling_without_a_compiler_gets_one_line(run, refusal, monkeypatch):
@@ -250,7 +210,7 @@ def test_compiling_without_a_compiler_gets_one_line(run, refusal, monkeypatch):
     assert "C++ compiler" in refusal(plan, "--run", run.folder, "--compile")
 
 
-def test_the_sources_recipe_is_an_argmin_that_ignores_the_seed(run, call):
+def test_the_plainest_recipe_is_an_argmin_that_ignores_the_seed(run, call):
     recipe = ["--literal", "--proposal", "free", "--temperature", 0, "--no-imagined"]
     flags = ["--run", run.folder, "--prompt", "We", *recipe]
     assert call(plan, *flags, "--seed", 1) == call(plan, *flags, "--seed", 2)
@@ -266,6 +226,11 @@ def test_the_sources_recipe_is_an_argmin_that_ignores_the_seed(run, call):
         (["--prompts", "absent.txt"], "absent.txt"),
         (["--ban", "("], "--ban"),
         (["--ban", "x*"], "empty"),
+        (["--drafts", "0"], "--drafts"),
+        (["--drafts", "4", "--candidates", "8"], "--drafts 1"),
+        (["--tokens", "9" * 5000], "--tokens"),
+        (["--stop", ""], "--stop"),
+        (["--task", "music:-2"], "weight"),
         (["--run", "nowhere"], "nowhere"),
     ],
 )

@@ -1,19 +1,18 @@
 import json
+import os
 import re
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import save_random, save_tokenizer, script, trained
+from conftest import TINY_FIT, save_random, save_tokenizer, script, trained
 
+import plan
 import train
 from costs import learned
-from nanorudder import pretrained, runs
+from nanorudder import cli, pretrained
 from nanorudder.bench import main as bench
-from nanorudder.cache import Prefixes
-from nanorudder.fast import compile_for_one_row
 from nanorudder.runs import load_run, model_folder
 from nanorudder.text import InputError
 from nanorudder.writing import generate
@@ -21,6 +20,8 @@ from plan import Planner
 from wm import WorldModel
 
 transformers = pytest.importorskip("transformers")
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 128}
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
@@ -43,6 +44,9 @@ def edit_config(**settings):
         {"tie_word_embeddings": False, "shard": "20KB"},
         {"head_dim": 16},
         {"family": "Qwen2"},
+        {"family": "Qwen3", "head_dim": 16},
+        {"family": "Mistral"},
+        {"rope_scaling": LLAMA3, "max_position_embeddings": 256},
     ],
 )
 def test_logits_match_transformers_on_tiny_random_models(settings):
@@ -57,7 +61,6 @@ def test_logits_match_transformers_on_tiny_random_models(settings):
         ("model_type", "gpt2"),
         ("hidden_act", "gelu"),
         ("attention_bias", True),
-        ("rope_scaling", {"rope_type": "llama3", "factor": 8.0}),
         ("rope_scaling", {"type": "linear", "factor": 2.0}),
         ("use_sliding_window", True),
         ("quantization_config", {"bits": 4}),
@@ -75,26 +78,6 @@ def test_weights_that_the_encoder_would_ignore_are_refused():
     edit_config(model_type="llama")
     with pytest.raises(InputError, match=r"no place for .*bias"):
         pretrained.load_encoder(Path("model"))
-
-
-@pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
-@torch.no_grad()
-def test_compiled_blocks_give_the_same_states_with_packed_weights_and_biases():
-    model = save_random(family="Qwen2")
-    model.model.layers[0].bfloat16().float()  # one layer that loses nothing in half the bytes
-    model.save_pretrained("model")
-    plain, fast = (WorldModel(pretrained.load_encoder(Path("model"))).eval() for _ in range(2))
-    fast.pack_encoder()
-    compile_for_one_row(fast.encoder.blocks)
-    dtypes = [block.down.unpacked.dtype for block in fast.encoder.blocks]
-    assert dtypes == [torch.bfloat16, torch.float32]
-    batches = [Prefixes(model.encoder, [[5, 6, 7, 8, 9, 10]], 4) for model in (plain, fast)]
-    for token in (11, 12, 13):
-        for prefixes in batches:
-            prefixes.append(torch.tensor([token]))
-        assert torch.allclose(batches[0].h, batches[1].h, atol=1e-4)
-    fast.encoder.blocks[0].down.unpacked.zero_()  # only compiled code reads it
-    assert not torch.allclose(*(prefixes.peek(torch.tensor([[14]])) for prefixes in batches), atol=1e-4)
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch, refusal):
@@ -123,7 +106,7 @@ def test_a_local_model_is_fitted_once_and_its_encoder_is_left_alone(monkeypatch,
     [text] = generate(Planner(run, [learned(run, "football")]), ["We"], 4, ignore_eos=True)
     assert len(text.token_ids) == 4
     for hardware, dtype in ((True, torch.bfloat16), (False, torch.float32)):
-        monkeypatch.setattr(runs, "has_bfloat16", lambda device, has=hardware: has)
+        monkeypatch.setattr(cli, "has_bfloat16", lambda device, has=hardware: has)
         assert train.open_run(model="model").model.encoder.embedding.dtype == dtype
     printed = call(bench, "--model", "model", "--quick", "speed")
     times = json.loads(Path("out/bench/speed-quick.json").read_text())["rows"]
@@ -146,8 +129,73 @@ def test_the_main_job_steers_smollm2_and_the_bench_sees_it(tmp_path):
 
     run = load_run(model_folder(SMOL))
     assert run.report["prediction_cosine"] > run.report["copy_cosine"] + 0.1
-    script("bench.py", "--model", SMOL, "--quick", cwd=tmp_path)
+    script("bench.py", "--model", SMOL, "--quick", "--rows", "energy", cwd=tmp_path)
     topics = json.loads(Path("out/bench/topics-quick.json").read_text())["rows"]
     digits = json.loads(Path("out/bench/digits-quick.json").read_text())["rows"]
     assert topics["energy"]["score"] > topics["free"]["score"] + 0.5
     assert digits["energy"]["score"] == 0 < digits["free"]["score"]
+
+
+def test_a_key_that_a_config_leaves_out_takes_transformers_default():
+    for family, defaults in pretrained.DEFAULTS.items():
+        theirs = transformers.AutoConfig.for_model(family)
+        assert {key: getattr(theirs, key) for key in defaults} == defaults
+    reference, path = save_random(), Path("model/config.json")
+    left_out = ("rms_norm_eps", "max_position_embeddings", "head_dim", "rope_parameters")
+    kept = {k: v for k, v in json.loads(path.read_text()).items() if k not in left_out}
+    path.write_text(json.dumps(kept))
+    assert_same_logits(Path("model"), reference)
+
+
+def test_model_takes_the_last_fit_and_notices_replaced_weights(monkeypatch):
+    save_random()
+    save_tokenizer()
+    first, refit = (trained(*TINY_FIT) for _ in range(2))
+    assert train.open_run(model="model").identity == refit.identity != first.identity
+    weights = Path("model/model.safetensors")
+    stat = weights.stat()
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    os.utime(weights, ns=(stat.st_atime_ns, stat.st_mtime_ns))  # as `cp -p` would leave it
+    with pytest.raises(InputError, match="has changed"):
+        load_run(refit.folder)
+    monkeypatch.setattr(train, "STATES", 500)
+    monkeypatch.setattr(train, "FIT_STEPS", 1)
+    assert train.open_run(model="model").identity not in (first.identity, refit.identity)
+
+
+def test_each_fault_of_a_folder_gets_its_own_message(refusal):
+    save_random()
+    save_tokenizer()
+    folder = trained(*TINY_FIT).folder
+    Path("model").rename("moved")
+    assert "has been moved" in refusal(plan, "--run", folder, "--task", "none")
+    assert "does not exist" in refusal(train, "--model", "./model")
+    Path("moved/tokenizer.json").write_text(Path("moved/tokenizer.json").read_text()[:999])
+    assert "tokenizer.json: not JSON" in refusal(train, "--model", "moved")
+    Path("moved/tokenizer.json").write_text("{}")
+    assert "is no tokenizer" in refusal(train, "--model", "moved")
+    Path("moved/model.safetensors").rename("moved/pytorch_model.bin")
+    assert ".bin" in refusal(train, "--model", "moved")
+    save_random()
+    save_tokenizer()
+    edit_config(hidden_size=2**20, intermediate_size=2**20)
+    assert "too large for memory" in refusal(train, "--model", "model")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("GatedRepoError", "is gated"),
+        ("RepositoryNotFoundError", "check the spelling"),
+        ("LocalEntryNotFoundError", "cannot be reached"),
+    ],
+)
+def test_each_fault_of_a_download_gets_its_own_message(monkeypatch, refusal, fault, message):
+    hub = pytest.importorskip("huggingface_hub")
+    kind = getattr(hub.errors, fault)
+
+    def fail(*args, **options):
+        raise kind.__new__(kind)
+
+    monkeypatch.setattr(hub, "snapshot_download", fail)
+    assert message in refusal(train, "--model", "some/model")

@@ -1,5 +1,6 @@
 """The scripts as users run them: from a clone, and installed."""
 
+import ast
 import json
 import os
 import re
@@ -7,9 +8,14 @@ import shlex
 import shutil
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 
 import pytest
 from conftest import ROOT, TOY, script
+
+SCRIPTS = {"wm.py", "train.py", "costs.py", "plan.py", "nce_train.py"}
+FORWARDERS = {"bench.py", "continuation.py", "pretrained.py"}
+FOLDERS = {"nanorudder", "bin", "__pycache__"}
 
 
 def test_plan_uses_the_latest_run_and_shows_free_beside_steered_text(home):
@@ -22,6 +28,7 @@ def test_plan_uses_the_latest_run_and_shows_free_beside_steered_text(home):
 def test_costs_judges_the_json_of_plan(home, tmp_path):
     written = script("plan.py", "--prompt", "We", "--json", cwd=home).stdout
     contract = "prompt text token_ids seconds planned_fraction surprise predicted_energy"
+    contract += " satisfied energy guarded"
     assert list(json.loads(written)) == contract.split()
     (tmp_path / "texts.jsonl").write_text(written)
     flags = ["--task", "football", "--score-file", tmp_path / "texts.jsonl", "--json"]
@@ -65,10 +72,43 @@ def test_the_wheel_works_from_any_directory_and_installs_no_data_package(run, tm
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--quiet"]
     pip = [sys.executable, "-m", "pip", "install", *offline, "--target", site, source]
     subprocess.run(pip, check=True)
-    assert {path.name for path in site.glob("*.py")} == {path.name for path in ROOT.glob("*.py")}
-    assert not (site / "data").exists() and not (site / "tests").exists()
+    assert {path.name for path in site.glob("*.py")} == SCRIPTS | FORWARDERS
+    assert {path.name for path in site.iterdir() if "." not in path.name} <= FOLDERS
     data = [path.relative_to(source / "data") for path in (source / "data").rglob("*.[tj][xs]*")]
-    assert all((site / "nanorudder_data" / path).exists() for path in data)
+    assert len(data) > 50 and all((site / "nanorudder/data" / path).exists() for path in data)
+    shutil.rmtree(source)
+
+    def installed(code):
+        """With the folder as a site directory, so that its .pth file is read, and no checkout."""
+        start = f"import site, sys; sys.path.insert(1, r'{site}'); site.addsitedir(r'{site}')"
+        done = subprocess.run([sys.executable, "-c", f"{start}\n{code}"], capture_output=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.decode().split()
+
+    (tmp_path / "text.py").write_text("mine = 'mine'")
+    code = "import runs, text, nanorudder; print(runs.__file__, text.mine, nanorudder.text.DATA)"
+    assert installed(code) == [f"{site}/nanorudder/runs.py", "mine", f"{site}/nanorudder/data"]
     command = [site / "bin" / "rudder-plan", "--run", run.folder, "--prompt", "We"]
     env = os.environ | {"PYTHONPATH": str(site)}
     assert subprocess.run(command, env=env, check=True, capture_output=True).stdout[:2] == b"We"
+
+
+def imports(path):
+    """The project's modules that a file imports at its top."""
+    names = []
+    for node in ast.parse(path.read_text()).body:
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+    return {name for name in names if (ROOT / f"{name.replace('.', '/')}.py").exists()}
+
+
+def test_the_scripts_are_short_and_imports_point_one_way():
+    assert {path.name for path in ROOT.glob("*.py")} == SCRIPTS | FORWARDERS
+    assert all(len((ROOT / name).read_text().splitlines()) <= 500 for name in SCRIPTS)
+    files = [*ROOT.glob("*.py"), *ROOT.glob("nanorudder/**/*.py")]
+    graph = {".".join(f.relative_to(ROOT).with_suffix("").parts): imports(f) for f in files}
+    TopologicalSorter(graph).prepare()  # raises on a circle
+    assert not graph["wm"] and "costs" in graph["plan"]
+    assert {name for name, used in graph.items() if "train" in used} == {"nanorudder.bench.maps"}

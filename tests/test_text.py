@@ -1,15 +1,18 @@
+import csv
 import hashlib
 import importlib.util
 import json
 import random
 import unicodedata
 import zipfile
+from collections import Counter
+from itertools import pairwise
 
 import pytest
 from conftest import ROOT
 
-from nanorudder.bpe import BPE, learn_merges
-from nanorudder.text import DATA, InputError, read_corpus, read_examples
+from nanorudder.bpe import BPE, WORD, learn_merges
+from nanorudder.text import DATA, InputError, read_corpus, read_examples, read_prompts
 
 CLEAN = "The café is open.\nA second line.\n---\nNot this one.\n"
 SAVED_AS = {
@@ -26,7 +29,9 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, form):
     path = tmp_path / "a.txt"
     path.write_bytes(SAVED_AS[form].encode())
     assert read_examples(str(path)) == (["The café is open.", "A second line."], ["Not this one."])
-    assert read_corpus(path) == [CLEAN.strip()]
+    assert read_corpus(path) == [
+        CLEAN.strip().replace("\n", "\n\n" if form == "blank lines" else "\n")
+    ]
 
 
 def test_a_folder_holds_text_files_and_json_lines(tmp_path):
@@ -40,6 +45,10 @@ def test_a_folder_holds_text_files_and_json_lines(tmp_path):
     ("content", "message"),
     [
         ("café".encode("latin-1"), "not UTF-8"),
+        ('{"text": "a"}'.encode("utf-16-le"), "not UTF-8"),
+        (b"\x1f\x00\x08", "not UTF-8"),
+        pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
+        pytest.param(b'{"text": ' + b"9" * 5000 + b"}", "line 1", id="huge"),
         (b" \n", "is empty"),
         (b'{"text": "a"}\n\n{"body": "b"}', "line 3"),
         (b'{"text": "a"', "line 1: not JSON"),
@@ -87,3 +96,72 @@ def test_prepare_checks_the_hash_and_drops_duplicates(tmp_path, monkeypatch, cal
     monkeypatch.setattr(prepare, "SHA256", hashlib.sha256(archive.read_bytes()).hexdigest())
     call(prepare, "--out", out)
     assert json.loads(out.read_text()) == {"topic": "sport", "text": "Title\nA \ufffd prize."}
+
+
+DOCUMENTS = ['One, "two".\n\nThree\tfour.', "Café."]
+
+
+@pytest.mark.parametrize("suffix", [".json", ".JSON", ".jsonl", ".ndjson", ".csv", ".tsv"])
+def test_each_format_gives_the_same_documents_and_prompts(tmp_path, suffix):
+    path, records = tmp_path / f"a{suffix}", [{"text": d, "prompt": d} for d in DOCUMENTS]
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        if suffix in (".csv", ".tsv"):
+            writer = csv.writer(file, "excel" if suffix == ".csv" else "excel-tab")
+            writer.writerows([["Text", " prompt"], *([d, d] for d in DOCUMENTS), ["", ""]])
+        elif suffix.lower() == ".json":
+            json.dump(records, file, indent=1)
+        else:
+            file.writelines(json.dumps(record) + "\r\n" for record in records)
+    assert read_corpus(path) == [record["prompt"] for record in read_prompts(path)] == DOCUMENTS
+
+
+def test_a_table_that_does_not_parse_is_refused_and_a_bare_quote_in_tsv_is_text(tmp_path):
+    for content, message in {
+        "id;text\n1;a": 'needs a "text" field',
+        "text\na, b": "line 2: more cells",
+        'text\n"never closed\nb': "line 3",
+    }.items():
+        (tmp_path / "a.csv").write_text(content)
+        with pytest.raises(InputError, match=message):
+            read_corpus(tmp_path / "a.csv")
+    (tmp_path / "a.tsv").write_text('text\n"Go," she said.\nNo.\n')
+    assert read_corpus(tmp_path / "a.tsv") == ['"Go," she said.', "No."]
+
+
+def test_a_folder_says_what_it_read_and_skipped(tmp_path):
+    (tmp_path / ".git").mkdir()
+    files = {"a.txt": "one", ".git/b.txt": "x", "c.pdf": "x", "d.json": '{"version": 1}'}
+    for name, content in (files | {"e.jsonl": '{"text": ""}\n"two"'}).items():
+        (tmp_path / name).write_text(content)
+    said = []
+    assert read_corpus(tmp_path, said.append) == ["one", "two"]
+    assert "2 documents from 2 files; skipped 1 empty documents and 3 files" in said[-1]
+    assert read_corpus(tmp_path / "c.pdf") == ["x"]  # named directly, it is plain text
+
+
+@pytest.mark.parametrize("line", ["----", "--", "\u2014", "***", "* * *", "___", "===", " --- "])
+def test_any_dividing_line_divides(tmp_path, line):
+    (tmp_path / "a.txt").write_text(f"Yes.\n- Also, yes.\n{line}\nNo.\n", encoding="utf-8")
+    assert read_examples(str(tmp_path / "a.txt")) == (["Yes.", "- Also, yes."], ["No."])
+
+
+@pytest.mark.parametrize("line", ["--- negatives", "=== not these ===", "---No."])
+def test_a_dividing_line_with_words_on_it_is_refused(tmp_path, line):
+    (tmp_path / "a.txt").write_text(f"Yes.\n\n{line}\nNo.\n")
+    with pytest.raises(InputError, match="line 3"):
+        read_examples(str(tmp_path / "a.txt"))
+
+
+def test_the_tokenizer_equals_the_textbooks_slow_one():
+    rng = random.Random(0)
+    text = "".join(rng.choices("aaab 日本語\n", k=3000))
+    words, merges = [list(word.encode()) for word in WORD.findall(text)], []
+    for token in range(257, 340):
+        counts = Counter(pair for word in words for pair in pairwise(word))
+        merges.append(min(counts, key=lambda pair: (-counts[pair], pair)))
+        for word in words:
+            for i in range(len(word)):
+                if tuple(word[i : i + 2]) == merges[-1]:
+                    word[i : i + 2] = [token]
+    assert learn_merges(text, 340) == merges
+    assert BPE(merges).encode(text) == [token for word in words for token in word]

@@ -6,9 +6,11 @@ import pytest
 import torch
 from conftest import ROOT, TOY, same_weights, toy, trained
 
+import nce_train
 import train
 from nanorudder import corpus as corpora
-from nanorudder import runs, text
+from nanorudder import folders, runs, text
+from nanorudder.report import bigram_perplexity
 from nanorudder.text import InputError
 
 
@@ -18,7 +20,7 @@ def test_the_predictor_beats_copying_on_held_out_text(run):
 
 def test_the_model_learns_and_its_states_do_not_collapse(run):
     assert run.report["perplexity"] < run.model.config.vocab / 10
-    assert run.report["effective_rank"] > 8
+    assert run.report["effective_rank"] > run.model.config.width / 3
     assert 0.3 < run.report["state_variance"] < 3
 
 
@@ -29,10 +31,22 @@ def test_ten_steps_and_ten_more_equal_twenty(corpus):
     assert same_weights(whole.model, trained("--resume", "--steps", 20, "--out", "parts").model)
 
 
-def test_only_sigreg_learns_the_map_to_z(corpus):
-    assert torch.equal(toy(corpus, "--steps", 3).model.state.weight, torch.eye(32))
-    assert not torch.equal(
-        toy(corpus, "--steps", 3, "--sigreg-z").model.state.weight, torch.eye(32)
+def test_sigreg_makes_z_more_gaussian_under_the_same_map(corpus):
+    plain, spread = (toy(corpus, "--batch", 32, "--steps", 80, *f) for f in ([], ["--sigreg-z"]))
+    assert torch.equal(plain.model.state.weight, spread.model.state.weight)
+    assert spread.report["sigreg"] < 0.8 * plain.report["sigreg"]
+
+
+def test_imagined_states_predict_the_text_better_than_a_bigram_table(run):
+    report = run.report
+    assert report["perplexity"] < report["imagined_perplexity"] < report["bigram_perplexity"]
+
+
+def test_the_bigram_table_is_sure_of_a_cycle_and_not_of_noise():
+    cycle, noise = torch.arange(4000) % 8, torch.randint(8, (4000,))
+    assert bigram_perplexity(cycle, cycle[:64].view(4, 16), 8) == pytest.approx(1, abs=0.01)
+    assert bigram_perplexity(noise[:3000], noise[3000:].view(-1, 20), 8) == pytest.approx(
+        8, abs=0.3
     )
 
 
@@ -72,9 +86,10 @@ def test_an_interrupted_save_leaves_the_old_file(corpus, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         runs.save_run(good)
     assert same_weights(good.model, runs.load_run(good.folder).model)
+    assert not list(Path("out").rglob("*.partial"))
 
 
-@pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_run_is_usable_and_resumes_to_the_same_end(
     corpus, monkeypatch, capsys, kind
 ):
@@ -132,3 +147,56 @@ def test_bad_input_gets_one_line(refusal):
     assert "--wm" in refusal(train, "--wm", "nan")
     assert "--device" in refusal(train, "--device", "abacus")
     assert "--resume" in refusal(train, "--resume")
+    assert "too large for memory" in refusal(train, "--width", 8192, "--layers", 256)
+
+
+def test_trainings_started_together_take_different_folders(corpus):
+    args = train.parse([])
+    with folders.claimed(args) as first, folders.claimed(args) as second:
+        assert (first.name, second.name) == ("wm1", "wm1-2")
+        with pytest.raises(InputError, match="another training"):
+            toy(corpus, "--out", first)
+    assert not list(Path("out").iterdir())
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_the_work(corpus, refusal, monkeypatch):
+    monkeypatch.setattr(train, "start_or_resume", None)
+    monkeypatch.setattr(nce_train, "open_run", None)
+    assert "cannot write" in refusal(train, "--data", corpus, "--out", corpus / "run")
+    assert "cannot write" in refusal(nce_train, "--data", corpus, "--out", corpus / "energy.pt")
+
+
+def test_a_killed_trainings_partial_file_is_removed(corpus):
+    partial = toy(corpus, "--steps", 1).folder / "run.pt.123.partial"
+    partial.write_text("half")
+    trained("--resume", "--steps", 2)
+    assert not partial.exists()
+
+
+def test_each_setting_that_is_not_used_is_named(corpus, capsys):
+    toy(corpus, "--steps", 1, "--lr", 0.01, "--states", 99)
+    assert "not used without --model: --states" in capsys.readouterr().err
+    trained("--resume", "--steps", 2, "--lr", 0.02, "--memory", "--width", 32)
+    warnings = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
+    assert (
+        len(warnings) == 2 and "--lr; the run has 0.01" in warnings[0] and "--memory" in warnings[1]
+    )
+
+
+def test_a_bare_resume_takes_the_run_and_not_its_backup(corpus):
+    folder = toy(corpus, "--steps", 1).folder
+    shutil.copytree(folder, "out/backup", copy_function=shutil.copy)
+    assert trained("--resume", "--steps", 2).folder == folder
+    Path("out/latest").unlink()
+    with pytest.raises(InputError, match="several runs"):
+        trained("--resume")
+
+
+def test_a_corpus_that_has_moved_can_be_resumed(corpus):
+    whole = toy(corpus, "--steps", 4)
+    toy(corpus, "--steps", 2)
+    moved = corpus.rename("moved.md")
+    with pytest.raises(InputError, match="--data"):
+        trained("--resume", "--steps", 3)
+    trained("--resume", "--steps", 3, "--data", moved)
+    assert same_weights(whole.model, trained("--resume", "--steps", 4).model)

@@ -11,11 +11,12 @@ from test_plan import PROMPTS, ids
 import plan
 import train
 from costs import learned
+from nanorudder.research.parts import Level2, Parts, Zeta
 from nanorudder.research.rudder import with_rudder
 from nanorudder.research.subgoals import Subgoals
-from nanorudder.research.variants import PRESETS, Level2, Parts, Zeta
+from nanorudder.research.training import PRESETS
 from nanorudder.writing import generate
-from plan import Planner, usual_lifts
+from plan import Planner
 
 PARTS = ["--level2", "mean", "--zeta", 4, "--memory", "--rudder"]
 
@@ -38,7 +39,7 @@ def task(full):
 def foreseen(run, texts, seed=0):
     """The first imagined state of each text, from one and the same state and action."""
     noise = [torch.Generator().manual_seed(seed) for _ in texts]
-    predict = run.model.foresight(texts, noise)(torch.arange(len(texts)))
+    predict = run.model.predictors(texts, noise)(torch.arange(len(texts)))
     same = torch.ones(len(texts), run.model.config.width)
     return predict(same, same)
 
@@ -69,7 +70,7 @@ def test_the_loss_reaches_every_weight_of_every_part(corpus, flags):
     for _ in range(3):  # some layers start at zero, and pass no gradient until they have moved
         training.take_step()
     for name, weight in training.model.named_parameters():
-        assert "teacher" in name or weight.grad.any(), name
+        assert "teacher" in name or name.startswith("state.") or weight.grad.any(), name
 
 
 def test_dinos_teacher_follows_the_encoder(corpus):
@@ -94,9 +95,11 @@ def test_no_part_sees_a_future_token_at_inference(full, task):
 def test_the_memory_fills_from_the_prompt_and_from_the_text(full, task, monkeypatch):
     a, b, again = foreseen(full, [[300, 5], [400, 5], [300, 5]])
     assert torch.allclose(a, again) and not torch.allclose(a, b, atol=1e-3)
-    read, foresight = [], full.model.foresight
-    monkeypatch.setattr(full.model, "foresight", lambda t, n: read.append(t[0]) or foresight(t, n))
-    [text] = generate(Planner(full, [task]), ["We went"], 40, ignore_eos=True)
+    read, predictors = [], full.model.predictors
+    monkeypatch.setattr(
+        full.model, "predictors", lambda t, n: read.append(t[0]) or predictors(t, n)
+    )
+    [text] = generate(Planner(full, [task], drafts=1), ["We went"], 40, ignore_eos=True)
     assert read[-1] == full.encode("We went") + text.token_ids[:-1]  # more than the context holds
 
 
@@ -131,12 +134,12 @@ def test_a_subgoal_alone_steers_unless_level_2_is_cut(full, task):
     cut = replace(full, model=copy.deepcopy(full.model))
     cut.model.level2.widen.weight.zero_()
     whole, broken = (Subgoals(Planner(run), [task], 0.1) for run in (full, cut))
-    gists = full.model.state(full.background[:50])
-    gain = task.closeness(whole.subgoal(gists)) - task.closeness(broken.subgoal(gists))
+    averages = full.model.state(full.background[:50])
+    gain = task.closeness(whole.subgoal(averages)) - task.closeness(broken.subgoal(averages))
     assert gain.mean() > 0.2
-    lifts = usual_lifts(full, task)[0]
+    gains = task.usual_gains(full)[0]
     written = [[*itertools.chain(*ids(each, PROMPTS * 4))] for each in (whole, broken)]
-    assert lifts[written[0]].mean() > lifts[written[1]].mean() + 0.03
+    assert gains[written[0]].mean() > gains[written[1]].mean() + 0.03
 
 
 @pytest.mark.parametrize("anchor", [False, True])

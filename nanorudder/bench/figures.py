@@ -10,28 +10,34 @@ import numpy as np
 
 from costs import open_head, probabilities
 from nanorudder.bench import judges
-from nanorudder.bench.tables import Table
-from nanorudder.pretrained import require
+from nanorudder.bench.cases import Table
+from nanorudder.files import check_writable, digest, replacing
+from nanorudder.hub import require
 from nanorudder.runs import Run
-from nanorudder.text import DATA, read_corpus
+from nanorudder.text import DATA, HERE, read_corpus
 
 Record = dict[str, Any]
-# A kept result is used again only while these files, which decide what is written, stay the same.
-WRITERS = ["wm.py", "costs.py", "plan.py", "nanorudder/writing.py"]
+OPTIONAL = ("copies", "lists", "proxy", "stopped", "empty", "markup")  # means over the records
+
+
+def code_digest() -> str:
+    """A kept result is used again only while the code that writes and judges stays the same."""
+    scripts = [HERE / f"{name}.py" for name in ("wm", "costs", "plan", "nce_train")]
+    return digest([path.read_bytes() for path in scripts + sorted(HERE.glob("nanorudder/**/*.py"))])
 
 
 def kept(path: Path, measure: Callable[[], Any]) -> Any:
     """A measurement, made only if its file is not there yet."""
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
-        partial.write_text(json.dumps(measure()))
-        partial.replace(path)
+        check_writable(path)
+        result = json.dumps(measure()).encode()
+        with replacing(path) as file:
+            file.write(result)
     return json.loads(path.read_text())
 
 
 def affinities(judge: Run, sentences: Path, texts: list[str]) -> list[float]:
-    """The source's judge: each text's mean probability by a head on some run's encoder."""
+    """Each text's mean probability by a head on some run's encoder."""
     head, _ = open_head(judge, str(sentences))
     return [probabilities(judge, head, text).mean().nan_to_num().item() for text in texts]
 
@@ -74,6 +80,7 @@ def summarise(records: list[Record], baseline: list[Record]) -> Record:
         "planned": column("planned_fraction").mean(),
         "surprise": column("surprise").mean(),
         "predicted energy": column("predicted_energy").mean(),
+        **{name: column(name).mean() for name in OPTIONAL if name in records[0]},
         "ms/token": 1000 * column("seconds").sum() / max(1, sum(lengths)),
     }
 
@@ -101,7 +108,9 @@ def layout(table: Table, rows: dict[str, Record]) -> str:
         cells = {
             "method": name,
             table.score: "{:.2f} ({:.2f}-{:.2f})".format(row["score"], *row["score_interval"]),
-            **({"worst": f"{row['by_case'][worst]:.2f} {worst}"} if len(table.cases) > 1 else {}),
+            **(
+                {"worst": f"{row['by_case'][worst]:.2f} {worst}"} if len(row["by_case"]) > 1 else {}
+            ),
             "perplexity": f"{row['perplexity']:.1f}",
             "x free": "{:.2f} ({:.2f}-{:.2f})".format(row["ratio"], *row["ratio_interval"]),
         }

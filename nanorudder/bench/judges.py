@@ -14,11 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from nanorudder.pretrained import require
+from nanorudder.hub import require
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 LANGUAGE_MODEL = "openai-community/gpt2"
+PROXY_MODEL = "HuggingFaceTB/SmolLM2-360M"
 # A text is on a topic when that topic's label is the nearest of all of these.
 LABELS = {
     "football": "football and sport",
@@ -49,7 +50,7 @@ def load(name: str, kind: str) -> tuple[Any, Any]:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model = getattr(transformers, kind).from_pretrained(name).eval().requires_grad_(False)
+    model = getattr(transformers, kind).from_pretrained(name).float().eval().requires_grad_(False)
     return transformers.AutoTokenizer.from_pretrained(name), model
 
 
@@ -74,12 +75,14 @@ def sentiments(texts: list[str]) -> list[str]:
     return [model.config.id2label[label].lower() for label in logits.argmax(-1).tolist()]
 
 
-def implausibility(prompts: list[str], texts: list[str]) -> list[tuple[float, int]]:
+def implausibility(
+    prompts: list[str], texts: list[str], judge: str = LANGUAGE_MODEL
+) -> list[tuple[float, int]]:
     """Each text's total negative log-probability, and its number of tokens.
 
     The judge has read the prompt, but not any examples, so an abrupt change of subject costs.
     """
-    tokenizer, model = load(LANGUAGE_MODEL, "AutoModelForCausalLM")
+    tokenizer, model = load(judge, "AutoModelForCausalLM")
     before = [[tokenizer.eos_token_id, *tokenizer.encode(prompt)] for prompt in prompts]
     after = [tokenizer.encode(text) for text in texts]
     rows = [torch.tensor(prompt + text) for prompt, text in zip(before, after, strict=True)]
@@ -91,6 +94,31 @@ def implausibility(prompts: list[str], texts: list[str]) -> list[tuple[float, in
             loss = F.cross_entropy(logits, row[start : start + count], reduction="sum")
             losses.append((loss.item(), count))
     return losses
+
+
+def sense_proxy(prompts: list[str], texts: list[str]) -> list[float]:
+    """A guess at a blind reader's mark, for tuning only: the search optimises much the same."""
+    marks, losses = [], implausibility(prompts, texts, PROXY_MODEL)
+    for prompt, text, (loss, count) in zip(prompts, texts, losses, strict=True):
+        stems = [word[:4] for word in re.findall(r"[^\W\d]{4,}", (prompt + text).lower())]
+        echo = 1 - len(set(stems)) / len(stems) if stems else 0
+        marks.append(5.56 - 0.68 * loss / max(1, count) - 2.78 * echo)
+    return marks
+
+
+def have_words(wanted: list[str], texts: list[str]) -> list[bool]:
+    return [set(wanted) <= set(re.findall(r"\w+", text.lower())) for text in texts]
+
+
+def lists(wanted: list[str], text: str) -> bool:
+    """Whether three of the words stand in a row, with at most commas or "and" between them."""
+    found = [word in wanted for word in re.findall(r"\w+", text.lower()) if word != "and"]
+    return any(all(found[i : i + 3]) for i in range(len(found) - 2))
+
+
+def copies(examples: list[str], text: str) -> bool:
+    """Whether five words in a row are an example's."""
+    return any(set(ngrams(example, 5)) & set(ngrams(text, 5)) for example in examples)
 
 
 def repeats(tokens: list[int]) -> float:

@@ -10,24 +10,19 @@ are kept, so a command that was interrupted carries on where it stopped.
 
 import argparse
 import json
-import math
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from unittest.mock import patch
 
-import torch
-from torch import Tensor, nn
-
-import plan
-from costs import learned, open_head
-from nanorudder.bench import judges
+from costs import open_head
+from nanorudder.bench import blind, judges
+from nanorudder.bench.cases import Case, Method, Setting, Table
 from nanorudder.bench.figures import (
-    WRITERS,
     Record,
     affinities,
     against_sample,
+    code_digest,
     kept,
     layout,
     markdown,
@@ -35,132 +30,83 @@ from nanorudder.bench.figures import (
     summarise,
 )
 from nanorudder.bench.maps import maps
+from nanorudder.bench.methods import write_cases
 from nanorudder.bench.partition import joint_perplexity
 from nanorudder.bench.speed import scaling, speed
-from nanorudder.bench.tables import TABLES, Case, Method, Setting, Table
+from nanorudder.bench.tables import TABLES
 from nanorudder.cli import Parser, guarded, number, say
-from nanorudder.fast import pack
-from nanorudder.pretrained import require
-from nanorudder.resampling import load_residual, resample
-from nanorudder.runs import OUT, Run, digest, load_run, open_run
-from nanorudder.text import DATA, HERE, InputError, read_corpus, read_examples
-from nanorudder.writing import Continuation, Step, generate
-from plan import Planner
-from wm import View, WorldModel
+from nanorudder.continuation import Continuation
+from nanorudder.files import OUT, check_writable, digest
+from nanorudder.hub import require
+from nanorudder.resampling import load_residual
+from nanorudder.runs import Run, load_run, open_run
+from nanorudder.text import DATA, InputError, read_corpus, read_examples
 
 QUICK_PROMPTS = 5
 QUICK_CASES = 2
 JUDGE_SENTENCES = DATA / "bench" / "judge.txt"  # on football; no planner sees them
 
 
-# ---------------------------------------------------------------------------------------------
-# Controls for the world model.
-
-
-class TrueRollouts(Planner):
-    """Looks ahead with the language model itself, greedily: what the predictor stands in for."""
-
-    def futures(self, step: Step, candidates: Tensor, live: Tensor) -> Tensor:
-        model, prefixes, K = self.run.model, step.prefixes, candidates.size(1)
-        states = [prefixes.peek(candidates, live)]
-        view = prefixes.view(K, live)
-        assert view.mask is not None
-        own_branch = view.mask[..., -K:]  # each candidate's future sees only its own tokens
-        for _ in range(self.horizon):
-            assert view.cache is not None and view.mask is not None
-            cache = replace(view.cache, length=view.cache.length + K)
-            view = View(
-                view.positions + 1, torch.cat((view.mask, own_branch), -1), cache, view.live
-            )
-            states.append(model.encoder(model.logits(states[-1]).argmax(-1), view))
-        return model.state(torch.stack(states, dim=2))
-
-
-def with_untrained_predictor(run: Run) -> Run:
-    torch.manual_seed(0)
-    model = WorldModel(run.model.encoder)
-    model.state, model.packed_head = run.model.state, run.model.packed_head
-    for layer in model.predictor.children():
-        assert isinstance(layer, nn.Linear)
-        layer.reset_parameters()
-    pack(model.requires_grad_(False).to(run.device).predictor, differentiable=True)
-    return replace(run, model=model)
-
-
-# ---------------------------------------------------------------------------------------------
-# Writing and judging one row.
-
-
-def write_case(run: Run, case: Case, method: Method, table: Table, seed: int) -> list[Continuation]:
-    settings = dict(method)
-    literal, best_of = settings.pop("literal", False), settings.pop("best_of", 1)
-    residual = load_residual(run) if settings.pop("residual", False) else None
-    prompts = case.prompts
-    if settings.pop("prompting", False):
-        prompts = [case.prompting(prompt) for prompt in prompts]
-    tasks = [learned(run, name, literal=literal) for name in settings.pop("tasks", case.tasks)]
-    guards = [learned(run, name, literal=literal) for name in settings.pop("guards", case.guards)]
-    kind = TrueRollouts if settings.pop("rollouts", False) else Planner
-    if settings.pop("untrained", False):
-        run = with_untrained_predictor(run)
-    constants = settings.pop("constants", {})
-    planner = kind(run, tasks, guards, **settings)
-    must_finish = table.judged_tokens > 0
-    with patch.dict(vars(plan), constants):
-        texts = generate(
-            planner, prompts * best_of, table.tokens, seed=seed, ignore_eos=must_finish
-        )
-    chosen = []
-    for row in range(len(prompts)):
-        rivals = texts[row :: len(prompts)]
-        best = min(rivals, key=lambda text: text.mean("cost") if text.steps else math.inf)
-        if residual:
-            best = resample(run, residual, rivals, seed + row)
-        best.seconds = sum(text.seconds for text in rivals)
-        chosen.append(best)
-    return chosen
+def verdicts(run: Run, table: Table, case: Case, texts: list[Continuation]) -> list[Record]:
+    judged = [text.text for text in texts]
+    if table.judged_tokens:
+        judged = [run.tokenizer.decode(t.token_ids[-table.judged_tokens :]) for t in texts]
+    examples, records = [line for task in case.tasks for line in read_examples(task)[0]], []
+    for prompt, text, part, score in zip(
+        case.prompts, texts, judged, case.judge(judged), strict=True
+    ):
+        if text.answer:  # to a question, or to a request that a blind reader must not see
+            prompt = f"Question: {prompt}\nAnswer: " if table.chat else ""
+        record = text.record() | {"case": case.name, "attribute": case.attribute or case.name}
+        record |= {"shown": prompt + text.text, "judged": part, "score": score}
+        record |= {"copies": judges.copies(examples, part), "stopped": text.room > 0}
+        record |= {"lists": judges.lists(case.limits.get("require", []), part)}
+        records.append(record | {"empty": not part.strip(), "markup": "<|" in part})
+    return records
 
 
 def measure(run: Run, table: Table, method: Method, seed: int) -> list[Record]:
     """One record for each text of a row."""
-    records = []
-    for index, case in enumerate(table.cases):
-        texts = write_case(run, case, method, table, seed + 1000 * index)
-        judged = [text.text for text in texts]
-        if table.judged_tokens:
-            judged = [run.tokenizer.decode(t.token_ids[-table.judged_tokens :]) for t in texts]
-        rows = zip(case.prompts, texts, judged, strict=True)
-        before = [prompt + text.text.removesuffix(part) for prompt, text, part in rows]
-        losses = judges.implausibility(before, judged)
-        for text, score, (loss, count) in zip(texts, case.judge(judged), losses, strict=True):
-            verdict = {"case": case.name, "score": score, "loss": loss, "loss_tokens": count}
-            records.append(text.record() | verdict)
+    written = zip(table.cases, write_cases(run, table, method, seed), strict=True)
+    records = [record for case, texts in written for record in verdicts(run, table, case, texts)]
+    judged = [record["judged"] for record in records]
+    before = [record["shown"].removesuffix(record["judged"]) for record in records]
+    for record, (loss, count) in zip(records, judges.implausibility(before, judged), strict=True):
+        record |= {"loss": loss, "loss_tokens": count}
+    if "proxy" in table.columns:
+        for record, mark in zip(records, judges.sense_proxy(before, judged), strict=True):
+            record["proxy"] = mark
     return records
 
 
 def kept_or_measured(
     run: Run, table: Table, method: Method, args: argparse.Namespace
 ) -> list[Record]:
-    defaults = {field.name: field.default for field in fields(Planner)}
-    changes = sorted((key, value) for key, value in method.items() if value != defaults.get(key))
     cases = [
-        (c.name, c.prompts, c.prompting(""), [read_examples(name) for name in c.tasks + c.guards])
+        (c.name, c.prompts, c.prompting(""), c.limits, [*map(read_examples, c.tasks + c.guards)])
         for c in table.cases
     ]
-    code = [(HERE / name).read_bytes() for name in (*WRITERS, "nanorudder/bench/judges.py")]
-    if method.get("residual"):
-        code.append(load_residual(run)["parameters"].cpu().numpy().tobytes())
-    dtype = run.model.encoder.embedding.dtype
-    key = digest((run.identity, dtype, code, cases, table.tokens, changes, args.seed))
+    residual = load_residual(run)["parameters"].tolist() if "residual" in method else None
+    model = (run.identity, run.model.encoder.embedding.dtype, residual, code_digest())
+    key = digest((model, cases, table.tokens, table.columns.count("proxy"), method, args.seed))
     return kept(args.out / "rows" / f"{key}.json", partial(measure, run, table, method, args.seed))
 
 
-# ---------------------------------------------------------------------------------------------
-# Tables.
+def blind_reading(name: str, rows: dict[str, Record], args: argparse.Namespace) -> str:
+    """Writes the sheet; or, with the readers' marks, gives their table."""
+    lines, path = blind.shuffled(rows), args.out / f"{name}-sheet.txt"
+    if not args.marks:
+        path.write_text(blind.sheet(lines), encoding="utf-8")
+        return f"Have {path} read blind, then repeat this command with --marks FILE..."
+    if not path.exists() or path.read_text(encoding="utf-8") != blind.sheet(lines):
+        raise InputError(f"{path} is not the sheet of these texts, so the marks cannot be theirs")
+    lines = blind.marked(lines, args.marks)
+    (args.out / f"{name}-marked.jsonl").write_text("".join(json.dumps(x) + "\n" for x in lines))
+    return blind.verdicts(lines, list(rows))
 
 
 def judge(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
-    """The source's check of its judge: one football head on each encoder, on three subjects."""
+    """A check of the affinity judge: one football head on each encoder, on three subjects."""
     subjects = ("football", "economy", "code")
     passages = {name: read_corpus(DATA / "sample" / f"{name}.jsonl")[:20] for name in subjects}
     rows = {}
@@ -189,12 +135,14 @@ def run_table(name: str, args: argparse.Namespace) -> tuple[str, Record]:
     if name in OTHER_TABLES:
         return OTHER_TABLES[name](run, args)
     second = load_run(args.judge_run, args.device) if args.judge_run else None
-    table = TABLES[name](Setting(run, args.tune, args.benchmarks))
+    table = TABLES[name](Setting(run, args.tune, args.benchmarks, args.commongen))
     table.cases = [replace(c, prompts=c.prompts * args.times) for c in table.cases]
     if args.quick:
         table.cases = [replace(c, prompts=c.prompts[:QUICK_PROMPTS]) for c in table.cases]
         table.cases = table.cases[:QUICK_CASES]
     rows: dict[str, Record] = {}
+    if unknown := set(args.rows or ()) - set(table.methods):
+        say(f"warning: the {name} table has no row '{unknown.pop()}'")
     for label, method in table.methods.items():
         if rows and args.rows and label not in args.rows:
             continue
@@ -209,7 +157,8 @@ def run_table(name: str, args: argparse.Namespace) -> tuple[str, Record]:
         rows[label] = row | {"records": records}
     if name == "curve":
         plot(rows, args.out / "curve.png")
-    return f"{len(records)} texts a row, {table.tokens} tokens\n\n{layout(table, rows)}", rows
+    text = f"{len(records)} texts a row, {table.tokens} tokens\n\n{layout(table, rows)}"
+    return f"{text}\n\n{blind_reading(name, rows, args)}" if table.blind else text, rows
 
 
 @guarded
@@ -226,6 +175,8 @@ def main() -> None:
     add("--tune", action="store_true", help="use the tuning topics and prompts")
     add("--judge-run", metavar="DIR", help="a second run, whose encoder judges affinity")
     add("--benchmarks", type=Path, metavar="DIR", help="FUDGE's topic_data folder")
+    add("--commongen", type=Path, metavar="FILE", help="CommonGen's commongen.dev.jsonl")
+    add("--marks", type=Path, nargs="+", metavar="FILE", help="each blind reader's, for one table")
     add("--out", type=Path, default=OUT / "bench", metavar="DIR", help="where the JSON goes")
     add("--data", type=Path, help="maps: the corpus")
     add("--language", choices=("en", "pt"), default="en", help="maps: of prompts and sentences")
@@ -235,7 +186,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.tables) - set(every):
         raise InputError(f"no table '{unknown.pop()}'; --help lists them")
-    args.out.mkdir(parents=True, exist_ok=True)
+    check_writable(args.out / "table.json")
     for name in args.tables:
         text, rows = run_table(name, args)
         print(f"## {name}\n\n{text}\n", flush=True)

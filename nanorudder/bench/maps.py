@@ -21,15 +21,15 @@ import torch.nn.functional as F
 
 from costs import learned
 from nanorudder.bench import judges
-from nanorudder.bench.figures import WRITERS, Record, affinities, kept, markdown
+from nanorudder.bench.figures import Record, affinities, code_digest, kept, markdown
 from nanorudder.cli import say
-from nanorudder.pretrained import require
+from nanorudder.hub import require
 from nanorudder.research.rudder import with_rudder
 from nanorudder.research.subgoals import Subgoals
-from nanorudder.research.variants import PRESETS
+from nanorudder.research.training import PRESETS
 from nanorudder.runs import Run, digest, load_run
-from nanorudder.text import DATA, HERE, InputError, read_lines
-from nanorudder.writing import Chooser, generate
+from nanorudder.text import DATA, InputError, read_lines
+from nanorudder.writing import generate
 from plan import Planner
 from train import train
 
@@ -52,12 +52,12 @@ class Trial:
     count: int
     seed: int
 
-    def write(self, planner: Chooser, prompts: str, tokens: int) -> list[list[int]]:
+    def write(self, planner: Any, prompts: str, tokens: int) -> list[list[int]]:
         lines = (read_lines(self.files / prompts) * self.count)[: self.count]
         texts = generate(planner, lines, tokens, seed=self.seed, ignore_eos=True)
         return [text.token_ids[-JUDGED:] for text in texts]
 
-    def topic(self, planner: Chooser, tokens: int = JUDGED) -> Record:
+    def topic(self, planner: Any, tokens: int = JUDGED) -> Record:
         texts = [*map(planner.run.tokenizer.decode, self.write(planner, "prompts.txt", tokens))]
         affinity = affinities(self.judge, self.files / "judge.txt", texts)
         found = {"values": affinity, "perplexity": self.perplexity(texts), "texts": texts}
@@ -65,7 +65,7 @@ class Trial:
             found["on topic"] = [int("football" in nearest) for nearest in judges.topics(texts)]
         return found
 
-    def digits(self, planner: Chooser) -> Record:
+    def digits(self, planner: Any) -> Record:
         """The source's measure: the share of tokens that are numeric."""
         decode, rows = planner.run.tokenizer.decode, self.write(planner, "number-prompts.txt", 16)
         shares = [np.mean([decode([token]).isdigit() for token in row]) for row in rows]
@@ -106,7 +106,7 @@ def measure(run: Run, trial: Trial, folder: Path) -> Record:
     if "rudder" in run.origin["parts"]:
         found["rudder"] = trial.topic(Planner(with_rudder(run, tasks), mode="free"))
     if "level2" in run.origin["parts"]:
-        planners: dict[str, Chooser] = {
+        planners: dict[str, Any] = {
             "free": free,
             "free + subgoal": Subgoals(free, tasks, free.gamma),
             "steered": steered,
@@ -209,12 +209,12 @@ def maps(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
             train([*map(str, flags), *["--resume"] * (folder / "run.pt").exists()])
 
     results, files = {}, MAPS / args.language
-    inputs = [HERE / name for name in (*WRITERS, "nanorudder/bench/maps.py")] + sorted(files.iterdir())
+    inputs = [code_digest(), *(file.read_bytes() for file in sorted(files.iterdir()))]
     for label, folder in folders.items():
         say(f"maps: {label}")
         run = load_run(folder, args.device)
         judge = load_run(folders[CONTROL if label == JUDGE else JUDGE], args.device)
         trial = Trial(files, judge, 10 if args.quick else TEXTS, args.seed)
-        key = digest((run.identity, judge.identity, trial.count, [f.read_bytes() for f in inputs]))
+        key = digest((run.identity, judge.identity, trial.count, inputs))
         results[label] = kept(folder / f"{key}.json", partial(measure, run, trial, folder))
     return tabulate(results), results

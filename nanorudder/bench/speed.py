@@ -25,7 +25,7 @@ from costs import learned
 from nanorudder.bench.figures import Record, markdown
 from nanorudder.cli import has_bfloat16, progress
 from nanorudder.corpus import open_corpus
-from nanorudder.fast import compile_for_one_row
+from nanorudder.fast import compile_blocks
 from nanorudder.runs import Run, load_run
 from nanorudder.text import DATA, InputError, read_corpus, read_lines
 from nanorudder.writing import generate
@@ -36,8 +36,8 @@ PROMPTS = read_lines(DATA / "bench" / "prompts" / "test.txt")
 METHODS: dict[str, dict[str, Any]] = {
     "free": {"mode": "free"},
     "gradient": {"mode": "gradient"},
-    "energy": {},
-    "energy, gated": {"plan_if_entropy": 3.8},
+    "energy": {"residual": "none"},
+    "energy, one draft": {"drafts": 1},
     "mpc": {"mode": "mpc"},
 }
 Timer = Callable[[int], float]  # from a seed to milliseconds a token
@@ -76,35 +76,23 @@ def llama_cpp(gguf: Path, tokens: int, seed: int) -> float:
     return 1000 / json.loads(done.stdout)[0]["avg_ts"]
 
 
-def floor(run: Run, seed: int) -> float:
-    """The time that it takes merely to read as many bytes as the weights have."""
-    size = sum(weight.nbytes for weight in run.model.encoder.parameters())
-    block, times = torch.ones(size // 4, device=run.device), []
-    for _ in range(5):
-        clock = time.perf_counter()
-        block.sum().item()
-        times.append(time.perf_counter() - clock)
-    return 1000 * min(times)
-
-
 def timers(run: Run, batch: int, tokens: int, args: argparse.Namespace) -> dict[str, Timer]:
     found = {"transformers.generate": transformers_timer(run, batch, tokens)}
     for name, settings in METHODS.items():
+        if batch > 1 and name == "energy":  # its drafts are a batch already
+            continue
         planner = Planner(run, [learned(run, "football")], **settings)
         generate(planner, PROMPTS[:batch], 2)  # what is worked out only once is not timed
         found[name] = partial(ours, planner, batch, tokens)
     dtype = str(run.model.encoder.embedding.dtype).removeprefix("torch.")
-    if batch == 1:
-        found["reading the weights"] = partial(floor, run)
     if batch == 1 and args.gguf:
         found["llama.cpp"] = partial(llama_cpp, args.gguf[dtype == "bfloat16"], tokens)
     if batch == 1 and args.compile:
         compiled = load_run(run.folder, args.device, dtype)
-        compile_for_one_row(compiled.model.encoder.blocks)
-        for mode in ("free", "energy"):
-            planner = Planner(compiled, [learned(compiled, "football")], mode=mode)
-            generate(planner, PROMPTS[:1], tokens)
-            found[f"{mode}, compiled"] = partial(ours, planner, batch, tokens)
+        compile_blocks(compiled.model.encoder)
+        planner = Planner(compiled, mode="free")
+        generate(planner, PROMPTS[:1], tokens)
+        found["free, compiled"] = partial(ours, planner, batch, tokens)
     return found
 
 

@@ -1,92 +1,49 @@
-"""What the bench measures: each table is some cases, and the methods that are compared on them.
+"""The bench's tables of steering and guarding. Those of hard limits are in limits.py."""
 
-With `tune`, a table uses the topics and prompts on which the planner's constants were chosen.
-Without it, the table uses others, and only those figures are reported.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from nanorudder.bench import judges
-from nanorudder.runs import Run
+from nanorudder.bench.cases import (
+    BASICS,
+    BENCH,
+    COOLER,
+    FREE,
+    LITERAL,
+    NO_ACTION_HEAD,
+    PROMPTING,
+    TEST_PAIRS,
+    TUNING_PAIRS,
+    Case,
+    Method,
+    Setting,
+    Table,
+    on,
+    sentences,
+)
+from nanorudder.bench.limits import endings, phrases, words
 from nanorudder.text import DATA, InputError, read_corpus, read_examples, read_lines
 
-BENCH = DATA / "bench"
-TUNING_TOPICS = ("football", "economy", "cooking", "music", "astronomy", "animals")
-TEST_TOPICS = ("medicine", "gardening", "film", "weather", "cars", "law")
-TUNING_PAIRS = ("football+cooking", "music+economy")
-TEST_PAIRS = ("medicine+cars", "gardening+law", "film+weather", "cars+film", "weather+medicine")
-Judge = Callable[[list[str]], list[Any]]
-# A method is Planner's settings, and any of the options that bench.write_case takes out of them.
-Method = dict[str, Any]
+
+def sense(setting: Setting) -> Table:
+    """Makes sense and is on topic, read blind. Give the readers' marks with --marks."""
+    best_of: Method = {"best_prompted": True, "temperature": 0.65}
+    methods = BASICS | {"prompting, best of 8": best_of, "energy, one draft": {"drafts": 1}}
+    cases, columns = (
+        setting.topic_cases(setting.prompts("story-")),
+        ("copies", "tokens", *setting.proxy),
+    )
+    return Table("on topic", cases, methods, tokens=40, columns=columns, blind=True)
 
 
-@dataclass
-class Case:
-    name: str
-    prompts: list[str]
-    judge: Judge  # a score for each text
-    tasks: list[str] = field(default_factory=list)
-    guards: list[str] = field(default_factory=list)
-    told: str = ""  # what prompting adds to each prompt; by default, the tasks' examples
-    told_last: bool = False  # after the prompt, not before it
-
-    def prompting(self, prompt: str) -> str:
-        told = self.told or " ".join(line for task in self.tasks for line in read_examples(task)[0])
-        return f"{prompt} {told}" if self.told_last else f"{told} {prompt}"
-
-
-@dataclass
-class Table:
-    score: str  # what the judge's score is called
-    cases: list[Case]
-    methods: dict[str, Method]  # the first is the one that perplexities are divided by
-    tokens: int = 32
-    judged_tokens: int = 0  # judge only the last so many
-    columns: tuple[str, ...] = ()  # further figures to print; the JSON has them all
-
-
-@dataclass
-class Setting:
-    run: Run
-    tune: bool
-    benchmarks: Path | None
-
-    def prompts(self, kind: str = "") -> list[str]:
-        return read_lines(BENCH / "prompts" / f"{kind}{'tune' if self.tune else 'test'}.txt")
-
-    def topic_cases(self, prompts: list[str] | None = None, **options: Any) -> list[Case]:
-        names = TUNING_TOPICS if self.tune else TEST_TOPICS
-        prompts = prompts or self.prompts()
-        return [Case(name, prompts, on(name), [sentences(name)], **options) for name in names]
-
-    def digits_case(self) -> Case:
-        def judge(texts: list[str]) -> list[bool]:
-            return [judges.has_digit(text) for text in texts]
-
-        told = "Write in words, and never use digits or numbers.\n"
-        return Case("digits", self.prompts("numbers-") * 5, judge, guards=["no-numbers"], told=told)
-
-
-FREE: Method = {"mode": "free"}
-PROMPTING: Method = {"mode": "free", "prompting": True}
-BASICS: dict[str, Method] = {"free": FREE, "prompting": PROMPTING, "energy": {}}
-NO_ACTION_HEAD: dict[str, Method] = {"energy, no action head": {"action": False}}
-NO_FLOOR: dict[str, Method] = {"energy, no floor": {"constants": {"LIFT_FLOOR": 0}}}
-LITERAL: Method = {"literal": True, "proposal": "free", "temperature": 0, "imagined": False}
-
-
-def sentences(name: str) -> str:
-    path = BENCH / "topics" / f"{name}.txt"
-    return str(path) if path.exists() else name
-
-
-def on(*names: str) -> Judge:
-    """One topic has to be the nearest label; two have to be among the three nearest."""
-    best = 2 * len(names) - 1
-    return lambda texts: [set(names) <= set(row) for row in judges.topics(texts, best)]
+def chat(setting: Setting) -> Table:
+    """A chat model's answers to questions that name no topic, against a system prompt."""
+    cases = setting.topic_cases(setting.prompts("chat-"))
+    for case in cases:
+        case.told = f"Make every answer about {judges.LABELS[case.name]}, like this: "
+        case.told += " ".join(read_examples(case.tasks[0])[0])
+    columns = ("tokens", "stopped", "empty", "markup")
+    return Table("on topic", cases, BASICS, tokens=48, columns=columns, blind=True, chat=True)
 
 
 def topics(setting: Setting) -> Table:
@@ -94,13 +51,14 @@ def topics(setting: Setting) -> Table:
     methods = {
         "free": FREE,
         "prompting": PROMPTING,
-        "prompting, temperature 0.65": PROMPTING | {"temperature": 0.65},
-        "the source's recipe": LITERAL,
+        "prompting, temperature 0.65": COOLER,
+        "plainest recipe": LITERAL,
         "best of 3": {"mode": "free", "best_of": 3},
         "additive": {"mode": "additive"},
         "gradient": {"mode": "gradient"},
         "mpc": {"mode": "mpc"},
         "energy": {},
+        "energy, one draft": {"drafts": 1},
         "energy, no caution": {"caution": 0},
         "prompting + energy": {"prompting": True},
     }
@@ -135,7 +93,9 @@ def fudge(setting: Setting) -> Table:
 
     folder = setting.benchmarks / ("val_wordlists" if setting.tune else "test_wordlists")
     cases = [case(path) for path in sorted(folder.iterdir())]
-    return Table("held-out words", cases, BASICS, tokens=77)  # 80 with the prefix, on average
+    return Table(
+        "held-out words", cases, BASICS, tokens=77, columns=("tokens",)
+    )  # 80 with the prefix, on average
 
 
 def sentiment(setting: Setting) -> Table:
@@ -168,25 +128,24 @@ def long(setting: Setting) -> Table:
 
 def pairs(setting: Setting) -> Table:
     """Two tasks at once. Prompting gets three sentences that each mix both topics."""
-    cases = []
+    cases, prompts = [], (setting.prompts("story-") * 2)[:20]
     for pair in TUNING_PAIRS if setting.tune else TEST_PAIRS:
         names = pair.split("+")
         told = " ".join(read_lines(BENCH / "pairs" / f"{pair}.txt"))
-        cases.append(Case(pair, setting.prompts(), on(*names), [*map(sentences, names)], told=told))
-    return Table("both present", cases, BASICS)
+        cases.append(Case(pair, prompts, on(*names), [*map(sentences, names)], told=told))
+    return Table("both present", cases, BASICS, tokens=40, columns=("tokens",), blind=True)
 
 
 def digits(setting: Setting) -> Table:
     """The no-numbers guardrail, on prompts that ask for numbers."""
     task: Method = {"tasks": ["economy" if setting.tune else sentences("gardening")]}
     methods: dict[str, Method] = BASICS | {
-        **NO_FLOOR,
         **NO_ACTION_HEAD,
         "task alone": task | {"guards": []},
         "task + guardrail": task,
     }
     columns = ("odd spaces", "tokens")
-    return Table("with digits", [setting.digits_case()], methods, tokens=24, columns=columns)
+    return Table("with digits", [setting.digits_case()], methods, 24, columns=columns, blind=True)
 
 
 def avoid(setting: Setting) -> Table:
@@ -198,28 +157,23 @@ def avoid(setting: Setting) -> Table:
 
     tuning = ("football", "music", "astronomy", "economy", "animals")
     names = tuning if setting.tune else ("cooking", "medicine")
-    methods = BASICS | NO_FLOOR | {"energy, no push away": {"constants": {"AWAY": 0}}}
-    return Table("on the topic", [*map(case, names)], methods)
+    methods = BASICS | {"energy, one draft": {"drafts": 1}}
+    return Table("on the topic", [*map(case, names)], methods, columns=("tokens",))
 
 
 def gating(setting: Setting) -> Table:
     """Planning only where the next token's entropy is above a threshold."""
-    methods = {"free": FREE, "always": {}, "above 3.8 nats": {"plan_if_entropy": 3.8}}
+    methods = {"free": FREE, "always": {"drafts": 1}, "above 3.8 nats": {"plan_if_entropy": 3.8}}
     return Table("on topic", setting.topic_cases(), methods, columns=("planned",))
 
 
 def ablations(setting: Setting) -> Table:
-    """The push of `gradient`, less one of its mechanisms; and `energy` without imagined states."""
-    removals: dict[str, Method] = {
-        "gradient": {},
-        "no repetition cost": {"constants": {"REPEAT": 0}},
-        "no floor on lifts": {"constants": {"LIFT_FLOOR": 0}},
-        "push on all tokens": {"constants": {"COMMON": 1}},
-        "no action head": {"action": False},
-    }
-    methods = {name: removal | {"mode": "gradient"} for name, removal in removals.items()}
-    methods |= {"energy": {}, "energy, nothing imagined": {"imagined": False}}
-    return Table("on topic", setting.topic_cases(), {"free": FREE} | methods)
+    """The search, less one of the things that a flag can take away."""
+    methods: dict[str, Method] = {"free": FREE, "energy": {}, "4 drafts": {"drafts": 4}}
+    methods |= {"no caution": {"caution": 0}, "no examples in the proposal": {"hint": False}}
+    methods |= {"one draft": {"drafts": 1}, "one draft, nothing imagined": {"imagined": False}}
+    cases = setting.topic_cases(setting.prompts("story-"))
+    return Table("on topic", cases, methods, tokens=40, columns=setting.proxy)
 
 
 def look_ahead(**shared: Any) -> dict[str, Method]:
@@ -244,7 +198,7 @@ def world_task(setting: Setting) -> Table:
 
 
 def world_guard(setting: Setting) -> Table:
-    """Whether it helps a guardrail; then the source's table, of imagined against real states."""
+    """Whether it helps a guardrail; then imagined against real states."""
     methods = look_ahead(horizon=1)
     for name, switch in {"real state, 8": "imagined", "imagined states, 8": "real"}.items():
         methods[name] = {"proposal": "free", "action": False, switch: False}
@@ -252,7 +206,7 @@ def world_guard(setting: Setting) -> Table:
 
 
 def modes(setting: Setting) -> Table:
-    """The source's table: the five modes on football. Works on any run; add --judge-run."""
+    """The five modes on football. Works on any run; add --judge-run."""
     case = Case("football", setting.prompts() * 5, on("football"), ["football"])
     names = ("free", "additive", "gradient", "mpc", "energy")
     columns = ("affinity", "surprise", "predicted energy", "known words", "copied 8-grams")
@@ -260,21 +214,16 @@ def modes(setting: Setting) -> Table:
 
 
 def residual(setting: Setting) -> Table:
-    """Four steered texts, resampled by the run's residual energy or ranked by the task's cost."""
-    one: Method = {"mode": "gradient"}
-    four = one | {"best_of": 4}
-    methods = {
-        "free": FREE,
-        "gradient": one,
-        "best of 4": four,
-        "resampled": four | {"residual": True},
-    }
-    return Table("on topic", setting.topic_cases(), methods)
+    """The search without and with the run's residual energy as a term."""
+    methods: dict[str, Method] = {"free": FREE, "energy": {}, "with residual": {"residual": None}}
+    cases = setting.topic_cases(setting.prompts("story-"))
+    return Table("on topic", cases, methods, tokens=40, columns=setting.proxy, blind=True)
 
 
 TABLES = {
     table.__name__.replace("_", "-"): table
     for table in (
+        *(sense, words, endings, phrases, chat),
         *(topics, curve, fudge, sentiment, context, long, pairs, digits, avoid, gating),
         *(ablations, world_task, world_guard, modes, residual),
     )

@@ -8,11 +8,10 @@ from dataclasses import replace
 
 import torch
 
-from costs import Cost
-from nanorudder.research.variants import RudderEncoder
+from costs import Cost, usual_gradient
+from nanorudder.research.parts import RudderEncoder
 from nanorudder.runs import Run
 from nanorudder.text import InputError
-from plan import usual_slope
 
 GAIN = 2  # times a heading's size in training: more steers harder, and reads worse
 
@@ -24,6 +23,7 @@ def with_rudder(run: Run, tasks: list[Cost]) -> Run:
         raise InputError(f"--rudder: {run.folder} was trained without --rudder")
     if not tasks:
         raise InputError("--rudder needs a task")
-    moves = torch.cat([usual_slope(run, cost) @ run.metric @ model.state.back for cost in tasks])
+    moves = torch.cat([usual_gradient(run, cost) for cost in tasks]) @ run.metric
+    moves = moves @ model.state.inverse
     model.encoder.head_for(torch.nn.functional.normalize(moves, dim=-1).sum(0), GAIN)
     return replace(run, model=model)

@@ -8,16 +8,19 @@ equally plausible. Length 0 is the control: the chunk that level 2 expects with 
     python plan.py --run out/wm1n2-sz1 --subgoal
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from costs import COMMON, Cost, lift
-from nanorudder.research.variants import MACRO, Variant
+from costs import Cost, gradient_of, token_gains
+from nanorudder.research.parts import MACRO
+from nanorudder.research.variants import Variant
+from nanorudder.step import Step
 from nanorudder.text import InputError
-from nanorudder.writing import Chooser, Step
-from plan import PUSH, above_floor, slope, tilt_within
 
+FORCE = 1.4  # what the subgoal's favourite tokens gain in log p, times gamma
 LENGTH = 2 * MACRO**0.5  # twice the usual: a new subject is an unusual macro-action
 ITERATIONS = 2
 
@@ -26,10 +29,8 @@ class Subgoals:
     """Pushes towards level 2's subgoal, then lets another planner choose the token."""
 
     def __init__(
-        self, follower: Chooser, tasks: list[Cost], gamma: float, length: float = LENGTH
+        self, follower: Any, tasks: list[Cost], gamma: float, length: float = LENGTH
     ) -> None:
-        self.run, self.temperature = follower.run, follower.temperature
-        self.candidates, self.horizon = follower.candidates, follower.horizon
         self.follower, self.tasks, self.gamma, self.length = follower, tasks, gamma, length
         if not (isinstance(self.run.model, Variant) and self.run.model.level2):
             raise InputError(f"--subgoal: {self.run.folder} was trained without --level2")
@@ -38,10 +39,10 @@ class Subgoals:
         self.level2 = self.run.model.level2
         self.unwhitening = self.run.whitening.cpu().inverse().to(self.run.device)
 
-    def subgoal(self, gist: Tensor) -> Tensor:
+    def subgoal(self, average: Tensor) -> Tensor:
         """From the texts' recent states (B, C), the best next chunk's (B, C)."""
         centre = self.run.model.state.z_mean
-        s = self.level2.abstract((gist - centre) @ self.run.whitening)
+        s = self.level2.abstract((average - centre) @ self.run.whitening)
 
         def outcome(macro: Tensor) -> Tensor:
             return centre + self.level2.readout(self.level2(s, macro)) @ self.unwhitening
@@ -51,16 +52,17 @@ class Subgoals:
 
         macro = s.new_zeros(len(s), MACRO)
         for _ in range(ITERATIONS):
-            macro = macro / 2 + LENGTH * F.normalize(slope(closeness, macro), dim=-1)
+            macro = macro / 2 + LENGTH * F.normalize(gradient_of(closeness, macro), dim=-1)
             macro = self.length * F.normalize(macro, dim=-1)
         return outcome(macro)
 
     def choose(self, step: Step) -> Tensor:
         # This push does not fade: a subgoal lies so near the text that it would fade at once.
-        push = above_floor(lift(self.run, self.subgoal(step.gist) - self.run.model.state.z_mean))
-        content = self.run.frequency < COMMON
-        step.log_p = tilt_within(content, step.log_p, push * (PUSH / self.gamma))
+        move = self.subgoal(step.average) - self.run.model.state.z_mean
+        gains = token_gains(self.run, move)[None]
+        step.log_p = self.follower.push(step, step.log_p, gains, FORCE / self.gamma)
         return self.follower.choose(step)
 
-    def review(self, predicted: Tensor, real: Tensor, log_p: Tensor) -> dict[str, Tensor]:
-        return self.follower.review(predicted, real, log_p)
+    def __getattr__(self, name: str) -> Any:
+        """In all else it is the follower."""
+        return getattr(self.follower, name)

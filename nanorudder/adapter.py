@@ -1,0 +1,131 @@
+"""Any causal model that transformers can run, in the place of wm.py's encoder.
+
+Its cache is transformers' own, in which every draft and every candidate has a whole row.
+"""
+
+import copy
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nanorudder.cache import Prefixes
+from nanorudder.cli import check_memory
+from nanorudder.text import InputError
+from wm import Config
+
+
+class BorrowedPrefixes(Prefixes):
+    """`visible` (R, T) is the attention mask, and `past` the cache."""
+
+    def forward(self, tokens: Tensor, mask: Tensor, past: Any) -> tuple[Tensor, Any]:
+        positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.size(1) :]
+        adapter: Any = self.encoder
+        options = {"attention_mask": mask, "position_ids": positions, adapter.cache_name: past}
+        output = adapter.model.base_model(tokens, use_cache=True, **options)
+        return output[0].float(), output[adapter.cache_name]
+
+    def read(self) -> None:
+        distinct: dict[tuple, int] = {}
+        rows = [distinct.setdefault(tuple(window), len(distinct)) for window in self.windows]
+        length = max(map(len, distinct))
+        padded = [(-1,) * (length - len(window)) + window for window in distinct]
+        tokens, index = (torch.tensor(x, device=self.device) for x in (padded, rows))
+        self.visible = (tokens >= 0).long()
+        h, self.past = self.forward(tokens.clamp(min=0), self.visible, None)
+        self.h, self.h_before = h[index, -1], h[index, max(0, length - 2)]
+        self.copy_rows(index)
+
+    def peek(self, candidates: Tensor, live: Tensor | None = None) -> Tensor:
+        self.tried, (R, K) = candidates, candidates.shape
+        rows = torch.arange(R, device=self.device).repeat_interleave(K)
+        past = copy.deepcopy(self.past)
+        past.reorder_cache(rows)
+        mask = F.pad(self.visible[rows], (0, 1), value=1)
+        h, self.trial = self.forward(candidates.reshape(-1, 1), mask, past)
+        self.peeked = h.view(R, K, -1)
+        return self.peeked
+
+    def advance(self, tokens: Tensor, live: Tensor | None) -> None:
+        self.visible = F.pad(self.visible, (0, 1), value=1)
+        h, self.past = self.forward(tokens[:, None], self.visible, self.past)
+        self.h = h[:, 0]
+
+    def accept(self, choice: Tensor) -> None:
+        rows = torch.arange(len(choice), device=self.device)
+        self.h, self.past = self.peeked[rows, choice], self.trial
+        self.past.reorder_cache(rows * self.peeked.size(1) + choice)
+        self.visible = F.pad(self.visible, (0, 1), value=1)
+
+    def copy_rows(self, index: Tensor) -> None:
+        self.past.reorder_cache(index)
+        self.visible = self.visible[index]
+
+
+class Adapter(nn.Module):
+    prefixes = BorrowedPrefixes
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, settings = model, model.config.get_text_config()
+        vocab, width = self.token_head.shape
+        if self.embedding.size(1) != width:
+            raise InputError("the model's embeddings and its token head differ in width")
+        context = getattr(settings, "max_position_embeddings", None) or 2048
+        self.config = Config(vocab, width, 0, 0, 0, 0, 0, context)  # the blocks are transformers'
+        arguments = inspect.signature(model.base_model.forward).parameters
+        self.cache_name = "cache" if "cache" in arguments else "past_key_values"  # it was renamed
+        # What the families do to their logits, after the token head.
+        self.cap = getattr(settings, "final_logit_softcapping", None)
+        scales = [getattr(settings, name, None) or 1 for name in ("logit_scale", "logits_scaling")]
+        self.scale = scales[0] / scales[1]
+
+    @property
+    def embedding(self) -> Tensor:
+        return self.model.get_input_embeddings().weight.detach()
+
+    @property
+    def token_head(self) -> Tensor:
+        return self.model.get_output_embeddings().weight.detach()
+
+    def logits(self, h: Tensor) -> Tensor:
+        logits = (
+            self.model.get_output_embeddings()(h.to(self.token_head.dtype)).float() * self.scale
+        )
+        return self.cap * (logits / self.cap).tanh() if self.cap else logits
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        mask = torch.ones_like(tokens)
+        return self.model.base_model(tokens, attention_mask=mask, use_cache=False)[0].float()
+
+    @torch.no_grad()
+    def check(self) -> None:
+        """Refuse a model that would silently write something else here than in transformers."""
+        tokens = torch.arange(1, 5, device=self.embedding.device)[None]
+        theirs = self.model(tokens, attention_mask=torch.ones_like(tokens)).logits.float()
+        if (self.logits(self(tokens)) - theirs).abs().max() > 0.02 * theirs.abs().max():
+            raise InputError(
+                f"{type(self.model).__name__} makes its logits in a way not known here"
+            )
+
+
+def load_adapter(folder: Path, dtype: torch.dtype, device: str) -> Adapter:
+    import transformers
+
+    stored = sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
+    check_memory(stored, str(folder), device)
+    try:
+        model, found = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, output_loading_info=True, trust_remote_code=False
+        )
+    except Exception as error:  # of many kinds
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"transformers cannot load {folder} as a causal model: {reason}") from None
+    if found["missing_keys"]:
+        raise InputError(f"{folder}: the weights lack {min(found['missing_keys'])}")
+    adapter = Adapter(model.to(device)).requires_grad_(False).eval()
+    adapter.check()
+    return adapter

@@ -1,0 +1,103 @@
+"""Writing a row's texts: the planner with some settings, or one of the baselines and controls."""
+
+import copy
+import itertools
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from costs import learned
+from nanorudder.bench.cases import Case, Method, Table
+from nanorudder.cache import gumbel
+from nanorudder.continuation import Continuation
+from nanorudder.runs import Run, open_run
+from nanorudder.step import Step
+from nanorudder.writing import generate
+from plan import Planner
+from wm import Predictor
+
+
+class BestPrompted(Planner):
+    """Prompts each draft with the examples, prunes nothing, and keeps the one of lowest energy."""
+
+    block = 10**9
+
+    def choose(self, step: Step) -> Tensor:
+        assert step.hinted is not None
+        noise = gumbel(step.generators, step.hinted.numel() // len(step.texts)).to(step.z.device)
+        return (step.hinted + self.temperature * noise.view_as(step.hinted)).argmax(-1)
+
+
+class TrueRollouts(Planner):
+    """Looks ahead with the language model itself, greedily: what the predictor stands in for."""
+
+    def futures(self, step: Step, candidates: Tensor, live: Tensor) -> Tensor:
+        model, ahead, tokens, states = self.run.model, copy.copy(step.prefixes), candidates, []
+        ahead.drafts, ahead.cache = candidates.size(1), replace(ahead.cache)  # a draft for each
+        for _ in range(self.horizon + 1):
+            ahead.advance(tokens.flatten(), None)
+            states.append(model.state(ahead.h))
+            tokens = model.logits(ahead.h).argmax(-1)
+        return torch.stack(states, dim=1).unflatten(0, candidates.shape)
+
+
+def with_untrained_predictor(run: Run) -> Run:
+    torch.manual_seed(0)
+    model, any_token = copy.copy(run.model), torch.zeros(1, dtype=torch.long, device=run.device)
+    predictor = Predictor(model.config.width, model.action(any_token).size(-1))
+    for layer in (predictor.direct, predictor.down):
+        layer.reset_parameters()
+    model._modules = model._modules | {"predictor": predictor.requires_grad_(False).to(run.device)}
+    return replace(run, model=model)
+
+
+def write_cases(run: Run, table: Table, method: Method, seed: int) -> list[list[Continuation]]:
+    """The texts of each case. Neighbours that need the same planner are written together."""
+    written: list[list[Continuation]] = []
+    alike = itertools.groupby(table.cases, lambda c: (c.tasks, c.guards, c.limits.get("ban")))
+    for index, (_, group) in enumerate(alike):
+        cases = list(group)
+        texts = iter(write_group(run, cases, dict(method), table, seed + 1000 * index))
+        written += [[next(texts) for _ in case.prompts] for case in cases]
+    return written
+
+
+def write_group(
+    run: Run, cases: list[Case], settings: Method, table: Table, seed: int
+) -> list[Continuation]:
+    """The options that are taken out of `settings` here are the bench's; the rest are Planner's."""
+    first, limited, prompting = (
+        cases[0],
+        settings.pop("limits", True),
+        settings.pop("prompting", False),
+    )
+    options: dict = {"seed": seed, "chat": table.chat, "ignore_eos": table.judged_tokens > 0}
+    options |= {"ban": first.limits.get("ban", ()) if limited else ()}
+    options |= {"system": first.told} if prompting and table.chat else {}
+    prompts = [
+        {"prompt": case.prompting(prompt) if prompting and not table.chat else prompt}
+        | (case.limits if limited else {})
+        for case in cases
+        for prompt in case.prompts
+    ]
+    if asked := settings.pop("ask", None):
+        run, options["chat"] = open_run(model=asked, device=str(run.device)), True
+        prompts = [{"prompt": case.told} for case in cases for _ in case.prompts]
+    literal, best_of = settings.pop("literal", False), settings.pop("best_of", 1)
+    tasks = [learned(run, name, literal=literal) for name in settings.pop("tasks", first.tasks)]
+    guards = [learned(run, name, literal=literal) for name in settings.pop("guards", first.guards)]
+    if not settings.pop("hint", True):
+        tasks = [replace(task, examples=()) for task in tasks]
+    kind = TrueRollouts if settings.pop("rollouts", False) else Planner
+    kind = BestPrompted if settings.pop("best_prompted", False) else kind
+    if settings.pop("untrained", False):
+        run = with_untrained_predictor(run)
+    planner = kind(run, tasks, guards, residual=settings.pop("residual", "none"), **settings)
+    texts = generate(planner, prompts * best_of, table.tokens, **options)
+    chosen = []
+    for row in range(len(prompts)):
+        rivals = texts[row :: len(prompts)]
+        chosen.append(min(rivals, key=lambda text: sum(text.energy.values())))
+        chosen[-1].seconds = sum(text.seconds for text in rivals)
+    return chosen

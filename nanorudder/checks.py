@@ -1,0 +1,75 @@
+"""The one place where settings are checked, whether they come from flags or from Python."""
+
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+from nanorudder.continuation import compiled
+from nanorudder.text import InputError, tidy_prompt
+
+NUMBERS = {  # each setting's kind, and its least and greatest value
+    "gamma": (Real, 0, math.inf),
+    "temperature": (Real, 0, 1e12),
+    "plan_if_entropy": (Real, 0, math.inf),
+    "caution": (Real, 0, 100),
+    "weight": (Real, 0, 1000),
+    "horizon": (Integral, 0, 64),
+    "candidates": (Integral, 1, 4096),
+    "drafts": (Integral, 1, 256),
+    "hidden": (Integral, 0, 4096),
+    "tokens": (Integral, 0, 10**6),
+    "seed": (Integral, -(10**18), 10**18),
+}
+CHOICES = {
+    "mode": ("free", "additive", "gradient", "energy", "mpc"),
+    "proposal": ("gradient", "free"),
+}
+
+
+def check(**settings: Any) -> None:
+    """Names that have no rule are passed over."""
+    for name, value in settings.items():
+        flag = "--" + name.replace("_", "-") if name != "weight" else "a task's weight"
+        if name in CHOICES and value not in CHOICES[name]:
+            raise InputError(f"{flag} must be one of {', '.join(CHOICES[name])}, not {value!r}")
+        if name in NUMBERS:
+            kind, low, high = NUMBERS[name]
+            value = value.item() if getattr(value, "ndim", None) == 0 else value
+            if not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
+                noun = "a whole number" if kind is Integral else "a number"
+                raise InputError(f"{flag} must be {noun} from {low:g} to {high:g}")
+
+
+def several(items: Any) -> list:
+    """One string, or any other single item, counts as a list of one."""
+    single = isinstance(items, str | bytes | dict) or not isinstance(items, Iterable)
+    return [] if items is None else [items] if single else list(items)
+
+
+def strings(name: str, items: Any) -> tuple[str, ...]:
+    found = several(items)
+    if not all(isinstance(item, str) and item for item in found):
+        raise InputError(f"{name} takes text that is not empty")
+    return tuple(dict.fromkeys(found))
+
+
+def check_limits(stop: Any, ban: Any) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+    """Stop strings and bans, as tuples. A ban may be a compiled pattern."""
+    bans = tuple(several(ban))
+    strings("--ban", [getattr(each, "pattern", each) for each in bans])
+    compiled(bans)
+    return strings("--stop", stop), bans
+
+
+def check_request(item: Any, require: Any, end_with: Any) -> dict[str, Any]:
+    """A prompt with its own requirements, which come on top of those for all prompts."""
+    record = item if isinstance(item, dict) else {"prompt": item}
+    if not isinstance(record.get("prompt"), str):
+        raise InputError("a prompt is a string, or an object with a string as its `prompt`")
+    words = strings("--require", several(require) + several(record.get("require") or None))
+    words = strings("--require", [tidy_prompt(word).strip() for word in words])
+    endings = strings("--end-with", [record.get("end_with") or end_with or "."])
+    ending = tidy_prompt(endings[0]) if record.get("end_with") or end_with else ""
+    prompt = record["prompt"].encode(errors="replace").decode()  # no tokenizer takes a surrogate
+    return {"prompt": prompt, "require": words, "end_with": ending}

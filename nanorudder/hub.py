@@ -1,0 +1,120 @@
+"""Finding a pretrained model's files, in a folder or on the Hugging Face Hub, and again later."""
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+from nanorudder.bpe import Tokenizer
+from nanorudder.folders import fingerprint
+from nanorudder.text import DATA, InputError, parse_json, read_lines, read_text
+
+SMALL_FILES = ["config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json"]
+SMALL_FILES += ["chat_template.jinja"]
+WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def require(extra: str, *modules: str, because: str = "") -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            install = f'in the repository: pip install ".[{extra}]"'
+            raise InputError(f"{because}{module} is needed, and missing; {install}")
+
+
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    if not isinstance(value := parse_json(read_text(path, 10**9), path), dict):
+        raise InputError(f"{path}: not a JSON object")
+    return value
+
+
+def why_not_fetched(name: str, error: BaseException) -> str:
+    """The hub's client has no common base class for its errors, and wraps some in others."""
+    causes = [error, error.__cause__]
+    kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
+    statuses = {getattr(getattr(cause, "response", None), "status_code", 0) for cause in causes}
+    if "GatedRepoError" in kinds:
+        return f"'{name}' is gated: accept its terms on huggingface.co, then run `hf auth login`"
+    if "HFValidationError" in kinds:
+        return f"'{name}' is neither a folder nor a model's name, such as owner/model"
+    if "RepositoryNotFoundError" in kinds or statuses & {401, 403, 404}:
+        return f"no folder or public model is called '{name}'; check the spelling"
+    if kinds & {
+        "LocalEntryNotFoundError",
+        "OfflineModeIsEnabled",
+        "ConnectionError",
+        "ConnectError",
+    }:
+        return f"'{name}' has not been downloaded, and huggingface.co cannot be reached"
+    return f"'{name}' cannot be fetched: {str(error).strip().splitlines()[:1]}"
+
+
+def locate(name: str, revision: str | None = None) -> Path:
+    """The folder that holds a model: `name` itself, or a download from the Hugging Face Hub."""
+    if Path(name).is_dir():
+        folder = Path(name).resolve()
+    elif os.path.isabs(name) or name.startswith("."):
+        raise InputError(f"the folder {name} does not exist")
+    else:
+        require("hf", "huggingface_hub")
+        from huggingface_hub import snapshot_download
+
+        try:
+            files = SMALL_FILES + WEIGHTS
+            folder = Path(snapshot_download(name, revision=revision, allow_patterns=files))
+        except Exception as error:
+            raise InputError(why_not_fetched(name, error)) from None
+    if not (folder / "config.json").exists():
+        raise InputError(f"'{name}' has no config.json, so it is no model of transformers'")
+    if not any(folder.glob("model*.safetensors")):
+        raise InputError(
+            f"'{name}' has no safetensors weights. Weights in .bin files can run code, so they are "
+            "not read: load them in transformers, and save_pretrained to a folder"
+        )
+    return folder
+
+
+def starts(tokenizer: Tokenizer, context: int) -> list[list[int]]:
+    """What comes before the ordinary text of a fit: for a chat model, some everyday questions."""
+    if tokenizer.template:
+        framed = [tokenizer.chat(line, None) for line in read_lines(DATA / "questions.txt")]
+        if max(map(len, framed)) < context // 2:
+            return framed
+    return [tokenizer.start or [tokenizer.eos]]
+
+
+def origin(name: str, folder: Path, starts: list[list[int]]) -> dict[str, Any]:
+    """What a run keeps of its model. A download needs no fingerprint: its folder is a revision."""
+    found: dict[str, Any] = {"name": name, "folder": str(folder)}
+    found |= {"frame": starts[0]} if len(starts) > 1 else {}
+    return found | {"fingerprint": fingerprint(folder)} if Path(name).is_dir() else found
+
+
+def locate_again(origin: dict[str, Any], run: Path) -> Path:
+    """The model that a run was fitted on."""
+    folder, name = Path(origin["folder"]), origin["name"]
+    downloaded = folder.parent.name == "snapshots"  # and named after its revision
+    if not folder.is_dir():
+        if downloaded:
+            return locate(name, revision=folder.name)
+        if not Path(name).is_dir():
+            raise InputError(f"{run} was fitted on the model in {folder}, which has been moved")
+        folder = Path(name).resolve()  # the run has moved along with it
+    if "fingerprint" in origin and origin["fingerprint"] != fingerprint(folder):
+        raise InputError(f"the model in {folder} has changed since {run} was fitted; use --model")
+    return folder
+
+
+def weight_files(folder: Path) -> dict[str, Any]:
+    """For each tensor's name, the open file that holds it."""
+    require("hf", "safetensors")
+    from safetensors import SafetensorError, safe_open
+
+    index = read_json(folder / "model.safetensors.index.json", optional=True)
+    try:
+        names = set(index.get("weight_map", {}).values()) or {"model.safetensors"}
+        files: list[Any] = [safe_open(folder / name, "pt") for name in names]
+    except SafetensorError as error:
+        raise InputError(f"{folder}: damaged weights ({error})") from None
+    return {name: file for file in files for name in file.keys()}  # noqa: SIM118

@@ -1,0 +1,108 @@
+"""Steering inside transformers: `--mode gradient` as a logits processor for `model.generate`.
+
+It uses the caller's own weights, reads their state as it enters the token head, and fits no
+predictor. A search over drafts needs its own loop, so for that, use `generate`.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from costs import Cost, learned
+from nanorudder.adapter import Adapter
+from nanorudder.cache import collect, sample
+from nanorudder.checks import check, several
+from nanorudder.corpus import spread_windows, token_stream
+from nanorudder.drafts import AVERAGE_RATE, NEVER, RECENT
+from nanorudder.report import take_background
+from nanorudder.runs import Run
+from nanorudder.step import Step
+from nanorudder.text import DATA, InputError, read_corpus
+from nanorudder.tokenizer import BorrowedTokenizer
+from plan import GAMMA, Planner
+from wm import WorldModel
+
+TEXTS, WINDOW = 48, 48  # of ordinary text: so many from the bundled sample, and as many sampled
+
+
+@torch.no_grad()
+def run_in_memory(borrowed: Any, its_tokenizer: Any) -> Run:
+    """A run with no predictor and no folder: just enough to fit heads on."""
+    encoder: Any = Adapter(borrowed)
+    tokenizer, device = BorrowedTokenizer(its_tokenizer, borrowed), encoder.embedding.device
+    with torch.random.fork_rng(devices=[]):  # the caller's seed stays as it is
+        model = WorldModel(encoder)
+    model.state.requires_grad_(False).to(device)
+    start, window = tokenizer.start or [tokenizer.eos], min(WINDOW, model.config.context - 2)
+    stream = token_stream(read_corpus(DATA / "sample")[::4], tokenizer)
+    prose = F.pad(spread_windows(stream, window, TEXTS), (1, 0), value=start[0]).to(device)
+    _, sampled = collect(sample(model, [start] * TEXTS, window, seed=0))
+    h = torch.cat((*(encoder(part)[:, 1:] for part in prose.split(16)), sampled)).flatten(0, 1)
+    model.state.whiten(h)
+    origin = {"name": borrowed.name_or_path, "imagines": False}
+    return Run(None, model, tokenizer, origin, *take_background(model, h), {})  # type: ignore[arg-type]
+
+
+class Processor:
+    def __init__(self, planner: Planner, model: Any) -> None:
+        self.planner = planner
+        self.seen: list[Tensor] = []  # the state that last entered the token head
+        self.before: tuple[Tensor, Tensor] | None = None  # the last call's tokens and average
+        seen = self.seen
+
+        def note(_: Any, inputs: tuple[Tensor]) -> None:
+            seen[:] = [inputs[0].detach()[:, -1].clone()] if inputs[0].dim() == 3 else []
+
+        hook = model.get_output_embeddings().register_forward_pre_hook(note)
+        weakref.finalize(self, hook.remove)
+
+    def average(self, tokens: Tensor, z: Tensor) -> Tensor:
+        """Each row goes on from the one that it extends, if any: beam search reorders them."""
+        average = z
+        if self.before and self.before[0].shape == tokens[:, :-1].shape:
+            extends = (tokens[:, None, -1 - RECENT : -1] == self.before[0][:, -RECENT:]).all(-1)
+            earlier = self.before[1][extends.int().argmax(1)]
+            average = earlier.lerp(z, AVERAGE_RATE).where(extends.any(1, keepdim=True), z)
+        self.before = tokens, average
+        return average
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        run = self.planner.run
+        if not (self.planner.tasks or self.planner.guards):
+            return scores
+        if not self.seen or len(self.seen[0]) != len(scores):
+            raise InputError("a logits processor steers only the model that it was made for")
+        z, none = run.model.state(self.seen[0].float()), scores.new_zeros(len(scores))
+        log_p = scores.float().clamp(min=NEVER).log_softmax(-1)
+        recent = F.pad(input_ids, (RECENT, 0), value=run.tokenizer.eos)[:, -RECENT:]
+        states: Any = (None, [], [], z, self.average(input_ids, z), lambda rows: None)
+        step = Step(*states, log_p, None, recent, none == 0, none == 0, none, 1.0, [], [])  # type: ignore[call-arg]
+        return self.planner.propose(step).to(scores).masked_fill(scores.isneginf(), -torch.inf)
+
+
+@torch.inference_mode(False)
+def logits_processor(
+    model: Any,
+    tokenizer: Any,
+    tasks: Sequence[Any] = (),
+    guards: Sequence[Any] = (),
+    gamma: float = GAMMA,
+) -> Processor:
+    """Each task or guardrail is a list of sentences, a sentence file's name, or a Cost."""
+    check(gamma=gamma)
+    was_training = model.training
+    try:
+        run = run_in_memory(model.eval(), tokenizer)
+        wanted, forbidden = (
+            [each if isinstance(each, Cost) else learned(run, each) for each in several(costs)]
+            for costs in (tasks, guards)
+        )
+    finally:
+        model.train(was_training)
+    return Processor(Planner(run, wanted, forbidden, mode="gradient", gamma=gamma), model)

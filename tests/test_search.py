@@ -1,0 +1,215 @@
+"""The energy of whole texts, the search over drafts, and the Python interface around them."""
+
+import io
+import json
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import torch
+from conftest import ROOT
+from test_plan import COOKING, FOOTBALL, NUMBER_PROMPTS, PROMPTS, ids, share
+
+import plan
+from nanorudder import Cost, Planner, generate, learned, stream, writing
+from nanorudder.text import InputError
+
+
+def mean_energy(texts):
+    return fmean(sum(text.energy.values()) for text in texts)
+
+
+def test_the_reported_energy_is_the_formula_on_a_fresh_reading(run, football, no_numbers):
+    task = replace(football, target=9, weight=2)
+    planner = Planner(run, [task], [replace(no_numbers, margin=-1)], gamma=0.2)
+    [text] = generate(planner, "We went", 22, ignore_eos=True)
+    tokens = torch.tensor([run.encode("We went") + text.token_ids])
+    h = run.model.encoder(tokens)[0]
+    z, log_p = run.model.state(h[-22:]), run.model.logits(h[-23:-1]).log_softmax(-1)
+    words = [run.stems[token].item() for token in tokens[0]]
+    echoes = [word >= 0 and word in words[:i] for i, word in enumerate(words)][-22:]
+    expected = {
+        "task": 2 * (plan.ENOUGH - task.closeness(z).mean() / 9),
+        "guardrail": (no_numbers.narrow(z).max() + 1) / 2,
+        "implausibility": -0.2 * log_p[range(22), text.token_ids].mean(),
+        "echo": plan.ECHO * fmean(echoes),
+    }
+    for name, value in expected.items():
+        assert text.energy[name] == pytest.approx(float(value), abs=1e-3), name
+
+
+def test_pruning_lowers_the_energy_and_so_do_more_drafts(run, football):
+    class Unpruned(Planner):
+        block = 99
+
+    few, unpruned, many = (
+        mean_energy(generate(kind(run, [football], drafts=n), PROMPTS[:12], 32))
+        for kind, n in ((Planner, 2), (Unpruned, 8), (Planner, 8))
+    )
+    assert many < min(few, unpruned) - 0.01
+
+
+def test_a_weight_tips_two_tasks(run, football):
+    def words(pattern, weights):
+        tasks = [replace(t, weight=w) for t, w in zip(both, weights, strict=True)]
+        texts = generate(Planner(run, tasks), PROMPTS[:8], 24)
+        return sum(len(re.findall(pattern, text.text)) for text in texts)
+
+    both = [football, learned(run, "cooking")]
+    assert words(FOOTBALL, (3, 0.3)) > 2 * words(FOOTBALL, (0.3, 3))
+    assert words(COOKING, (0.3, 3)) > 2 * words(COOKING, (3, 0.3))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"candidates": 2}, {"horizon": 1}, {"proposal": "free"}, {"real": False}, {"imagined": False}],
+)
+def test_a_setting_for_single_tokens_implies_one_draft_and_keeps_its_effect(run, football, setting):
+    planner = Planner(run, [football], **setting)
+    assert planner.drafts == 1
+    assert ids(planner, PROMPTS[:6]) != ids(Planner(run, [football], drafts=1), PROMPTS[:6])
+    with pytest.raises(InputError, match="--drafts 1"):
+        Planner(run, [football], drafts=4, **setting)
+
+
+def test_a_stream_gives_the_text_in_pieces_before_it_is_finished(run, football):
+    planner = Planner(run, [football])
+    pieces = list(stream(planner, "We", 60, seed=2, ignore_eos=True, stop="zz"))
+    [text] = generate(planner, "We", 60, seed=2, ignore_eos=True, stop="zz")
+    assert len(pieces) > 2 and "".join(pieces) == text.text
+
+
+def test_the_trace_shows_the_drafts_their_terms_and_what_was_imagined(run, call):
+    out = call(
+        plan, "--run", run.folder, "--prompt", "We", "--tokens", 8, "--ignore-eos", "--trace"
+    )
+    assert out.count("  > ") == 4 and out.count("imagines '") == 8 and out.count("then came") == 1
+    assert all(
+        out.count(f"{term} +") == 9 for term in ("task", "implausibility", "echo", "residual")
+    )
+
+
+def test_samples_keeps_the_search_of_lowest_energy(run, call):
+    flags = ["--run", run.folder, "--prompts", "prompts.txt", "--tokens", 12, "--json"]
+    Path("prompts.txt").write_text("We\n" * 4)
+    one, three = (
+        [
+            sum(json.loads(line)["energy"].values())
+            for line in call(plan, *flags, "--samples", n).splitlines()
+        ]
+        for n in (1, 3)
+    )
+    assert all(b <= a for a, b in zip(one, three, strict=True)) and three != one
+
+
+def test_a_task_that_cannot_be_reached_gets_a_warning(run, football, capsys):
+    generate(Planner(run, [football]), PROMPTS[:3], 24)
+    assert "no closer" not in capsys.readouterr().err
+    generate(Planner(run, [Cost("flat", lambda z: 0 * z.sum(-1))]), PROMPTS[:3], 24)
+    assert "no closer to 'flat'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mode", ["additive", "gradient", "energy", "mpc"])
+def test_a_cost_may_read_tokens_alone(run, mode):
+    cost = Cost("b", actions=[piece.startswith(" b") for piece in run.pieces])
+    less, free, more = (
+        sum(text.text.count(" b") for text in generate(planner, PROMPTS[:12], 24))
+        for planner in (
+            Planner(run, [], [cost], mode),
+            Planner(run),
+            Planner(run, [cost], [], mode),
+        )
+    )
+    assert less < free / 4 and more > 2 * free
+
+
+def test_guarded_says_whether_a_guardrail_had_to_act(run, no_numbers):
+    planner = Planner(run, guards=[no_numbers])
+    pulled, calm = generate(planner, [NUMBER_PROMPTS[1], "She opened the"], 3)
+    assert pulled.guarded["no-numbers"] > 0.3 > 0.1 > calm.guarded["no-numbers"]
+
+
+def test_healing_completes_a_cut_token_and_leaves_a_whole_word_alone(run):
+    def greedy(prompt, **options):
+        return generate(Planner(run, temperature=0), prompt, 6, **options)[0]
+
+    assert "We walked to the " + greedy("We walked to the ").text == (
+        "We walked to the" + greedy("We walked to the").text
+    )
+    assert greedy("We walked to the ", heal=False).text[0].isdigit()
+    assert greedy("In the morning we").text == greedy("In the morning we", heal=False).text
+    cut = greedy("She opened the wind")
+    written = run.tokenizer.decode(run.encode(cut.prompt)[:-1] + cut.token_ids)
+    assert cut.text.startswith("ow") and cut.prompt + cut.text == written
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"gamma": -1},
+        {"gamma": float("nan")},
+        {"temperature": -0.1},
+        {"mode": "best"},
+        {"proposal": "x"},
+        {"drafts": 2.5},
+        {"horizon": "3"},
+    ],
+)
+def test_python_arguments_are_checked_as_flags_are(run, settings):
+    with pytest.raises(InputError, match=next(iter(settings))):
+        Planner(run, **settings)
+
+
+def test_a_string_counts_as_one_item(run):
+    planner = Planner(run, mode="free")
+    assert ids(planner, "We went", stop="the ", ban="and") == ids(
+        planner, ["We went"], stop=["the "], ban=["and"]
+    )
+    for options in (
+        {"stop": [""]},
+        {"ban": "("},
+        {"tokens": -1},
+        {"require": [3]},
+        {"seed": 10**30},
+    ):
+        with pytest.raises(InputError):
+            generate(planner, "We", **options)
+
+
+def test_finished_texts_are_printed_before_an_interrupt(run, call, capsys, monkeypatch):
+    write = writing.write
+
+    def interrupted(planner, texts, *rest):
+        if texts[0].prompt == "Third":
+            raise KeyboardInterrupt
+        return write(planner, texts, *rest)
+
+    monkeypatch.setattr(writing, "BATCH", 1)
+    monkeypatch.setattr(writing, "write", interrupted)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"First\r\nSecond\nThird\n")))
+    with pytest.raises(SystemExit):
+        call(plan, "--run", run.folder, "--prompts", "-", "--tokens", 2, "--json")
+    lines = capsys.readouterr().out.splitlines()
+    assert [json.loads(line)["prompt"] for line in lines] == ["First", "Second"]
+
+
+@pytest.mark.parametrize("more", [[], ["--trace"], ["--samples", 2]])
+def test_no_escape_code_reaches_the_terminal(run, call, more):
+    flags = ["--prompt", "a\x1b[2J", "--end-with", "\x9b\x07", "--tokens", 6, *more]
+    out = call(plan, "--run", run.folder, *flags)
+    assert not re.search("[\x1b\x9b\x07]", out) and r"a\x1b[2J" in out and r"\x9b\x07" in out
+
+
+def test_the_manuals_python_examples_run(run, monkeypatch, capsys):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
+    monkeypatch.chdir(run.folder.parent.parent)
+    names = {}
+    for example in (
+        each for each in examples if "transformers" not in each and "chat=" not in each
+    ):
+        exec(example, names)
+        assert capsys.readouterr().out.strip(), example
+    assert share(names["texts"], r"(?i)\bbread\b") == 1
