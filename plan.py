@@ -42,8 +42,9 @@ GAMMA = 0.1  # the default, at which the constants were chosen
 # The energy.
 ENOUGH = 0.6  # of a task's target, for a text's mean closeness: grammar alone keeps a mean low
 ARRIVAL = 32  # tokens that a text may take to get there: sooner is more abrupt
+NEAR = 2.0  # weight of mean closeness in a guardrail: a text can stay near it in general words
 ECHO = 0.8  # without it, the likeliest text is a loop
-DEAD_END = 0.3  # for each time that all the model wanted to write was forbidden
+DEAD_END = 1.0  # for each time that all the model wanted to write was forbidden
 OWED = 10.0  # nats that each token of a requirement is expected to cost when it comes
 # The proposal.
 HINT = 0.7  # how far q follows a reader of the examples: further is surer, and refers back to them
@@ -58,9 +59,6 @@ SPACING = 10  # spare tokens for each missing word, from which it is pulled in w
 # Looking ahead, token by token.
 REACH = 0.12  # how far a candidate may trail q's first choice, times gamma, and still be tried
 DISCOUNT = 0.25  # on each imagined step's gradient, which is much noisier than the real state's
-MEAN = 0.0
-JOIN = ", "
-LEVEL = 1.0
 BY_TOKEN = ("candidates", "horizon", "proposal", "real", "imagined", "plan_if_entropy")
 
 
@@ -116,9 +114,9 @@ class Planner:
             progress = [1 if text.done else min(1, len(text.steps) / ARRIVAL) for text in texts]
             due = ENOUGH * (zero.new_tensor(progress) / max(1, len(self.tasks))).sqrt()
         tasks = (c.weight * (due - y.mean(c.along(y)) / c.target).relu() for c in self.tasks)
-        # A mean would dilute a guardrail that one state breaks.
+        # A mean alone would dilute a guardrail that one state breaks.
         guardrails = (
-            c.weight * (y.most(c.guardrail(y.z)) + MEAN * y.mean(c.along(y)).relu())
+            c.weight * (y.most(c.guardrail(y.z)) + NEAR * y.mean(c.along(y)).relu())
             for c in self.guards
         )
         residual = self.residual_energy(y, texts) if self.residual_energy and texts else zero
@@ -156,12 +154,11 @@ class Planner:
         asked = self.tasks or self.guards or text.bans or text.requires
         return self.drafts if self.searches and asked else 1
 
-    def hint(self, text: Continuation) -> str:
-        """What q reads before the prompt, and E does not: the examples, and the required words."""
+    @cached_property
+    def hint(self) -> str:
+        """What q reads before the prompt, and E does not: the tasks' examples, in turns."""
         turns = zip_longest(*(cost.examples for cost in self.tasks if cost.weight))
-        examples = [line for turn in turns for line in turn if line]
-        words = [JOIN.join(text.require) + "\n"] if text.require and JOIN else []
-        return " ".join(examples + words) if self.searches else ""
+        return " ".join(line for turn in turns for line in turn if line) if self.searches else ""
 
     def outlook(self, y: Reading, texts: list[Continuation]) -> dict[str, Tensor]:
         """E, and what each draft has still to pay, as in A*. Else those that put it off win."""
@@ -225,7 +222,9 @@ class Planner:
             log_q = self.without(log_q, away)
         if self.tasks:
             gains = torch.stack([self.gains(cost, step) for cost in self.tasks])
-            force = PUSH / self.gamma * (1 if step.hinted is None else GENTLE)
+            force = PUSH / self.gamma
+            if step.hinted is not None:  # a chat model is surer of itself, and needs twice as much
+                force *= GENTLE * (1 + step.drafts[0].answer)
             forces = [force * c.weight * d for c, d in zip(self.tasks, distances, strict=True)]
             log_q = self.push(step, log_q, gains, torch.stack(forces))
         # A push brings unlikely tokens into play, so the sampling is sharper while it lasts.
@@ -328,7 +327,7 @@ def pull(step: Step, frequency: Tensor) -> Tensor | None:
         urgency = min(1, SPACING * len(wanted) / max(1, text.room - len(text.completion)))
         for token, begun in wanted:
             bonus[row, token] = 2 if begun else urgency
-    return bonus * -LEVEL * (frequency + 1e-7).log()  # the rarer a word is, the more it needs
+    return bonus * -(frequency + 1e-7).log()  # the rarer a word is, the more it needs
 
 
 # ---------------------------------------------------------------------------------------------

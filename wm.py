@@ -12,7 +12,7 @@ Train one with `python train.py --wm 1 --sigreg-z`.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -95,9 +95,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
             q, k, v = (x.float() if q.is_cpu else x for x in (q, k, v))
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     # Heads that share their keys line up as further queries, which every fast kernel accepts.
-    groups = q.size(1) // k.size(1)
     lined_up = q.reshape(len(q), k.size(1), -1, q.size(3))
-    y = F.scaled_dot_product_attention(lined_up, k, v, mask.repeat(1, 1, groups, 1))
+    y = F.scaled_dot_product_attention(lined_up, k, v, mask)
     return y.reshape(q.shape)
 
 
@@ -161,6 +160,9 @@ class Encoder(nn.Module):
         x = F.embedding(view.pack(tokens), self.embedding)
         angles = torch.cat((-angles, angles), dim=-1)
         cos, sin = angles.cos().to(x), angles.sin().to(x)
+        if view.mask is not None:  # once for all layers, in the form that `attention` reads
+            mask = view.mask.repeat(1, 1, self.config.heads // self.config.kv_heads, 1)
+            view = replace(view, mask=torch.where(mask, 0.0, -torch.inf).to(x))
         for layer, block in enumerate(self.blocks):
             x = block(x, cos, sin, view.for_layer(layer))
         return view.unpack(self.norm(x)).float()  # (B, T, C); only the encoder may be bfloat16

@@ -82,7 +82,6 @@ class Packed(nn.Module):
         self.product, self.bias = product(layer.weight), layer.bias
         self.transposed = product(layer.weight.T) if differentiable else None
 
-    @torch.compiler.disable
     def forward(self, x: Tensor) -> Tensor:
         if self.transposed and x.requires_grad:
             y = Differentiable.apply(x, self.product, self.transposed)
@@ -113,5 +112,8 @@ def compile_blocks(encoder: Encoder) -> None:
     """Fuses the many small operations between the products, for any number of rows."""
     if not shutil.which(os.environ.get("CXX", "c++")):
         raise InputError("--compile needs a C++ compiler: install one, or name it in CXX")
+    for layer in encoder.modules():
+        if isinstance(layer, Packed):  # the compiler cannot read packed weights
+            layer.forward = torch.compiler.disable(layer.forward)  # type: ignore[method-assign]
     for block in getattr(encoder, "blocks", ()):  # they are alike, so they share compiled code
         block.compile(dynamic=True)

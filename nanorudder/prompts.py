@@ -36,7 +36,7 @@ def opening_of(run: Run, text: Continuation, hint: str, system: str | None, heal
         told = "\n\n".join(filter(None, (system, run.tokenizer.decode(hint_tokens))))
         hinted = run.tokenizer.chat(text.prompt, told)
     else:
-        tokens, gap = run.encode(text.prompt), "" if hint.endswith("\n") or not text.prompt else " "
+        tokens, gap = run.encode(text.prompt), " " if text.prompt else ""
         hinted = hint_tokens + run.tokenizer.encode(gap + text.prompt)[-HINTED_TOKENS:]
         heal = heal and (not hint or hinted[-1] == tokens[-1])
     if len(tokens) >= context:

@@ -51,10 +51,7 @@ def evaluate(
 
 
 def bigram_perplexity(known: Tensor, held_out: Tensor, vocab: int) -> float:
-    """Of a Kneser-Ney table from tokens (N,), on the tokens that `imagined_perplexity` scores.
-
-    An imagined state has to beat it, or it knows no more than the last token.
-    """
+    """Of a Kneser-Ney table from tokens (N,), on the tokens that `imagined_perplexity` scores."""
     known, held_out = known[: 10**7].cpu().long(), held_out.cpu()
     pairs, counts = (known[:-1] * vocab + known[1:]).unique(return_counts=True)
     first, second = held_out[:, 1:-1].flatten(), held_out[:, 2:].flatten()

@@ -18,7 +18,7 @@ from nanorudder.continuation import Continuation
 
 Predict = Callable[[Tensor, Tensor], Tensor]  # from states and actions to the next states
 LIKELIEST = 64  # tokens that a draft samples from, and that are first tried against the limits
-SPREAD = 1.0  # what a token loses in log q for each identical draft that has taken it already
+SPREAD = 2.0  # what a token loses in log q for each identical draft that has taken it already
 
 
 @dataclass

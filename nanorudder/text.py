@@ -81,7 +81,8 @@ def parse_json(text: str, place: object) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:  # a huge integer is a ValueError too
         reason = "nested too deeply" if isinstance(error, RecursionError) else str(error)
-        raise InputError(f"{place}: not JSON ({reason.partition(':')[0]})") from None
+        brief = reason if "\n" in text.strip() else reason.partition(":")[0]  # or with its line
+        raise InputError(f"{place}: not JSON ({brief[:80]})") from None
 
 
 def table_rows(path: Path, text: str) -> Records:

@@ -50,9 +50,8 @@ def prepare(
 
 def batches(planner: Any, texts: list[Continuation], openings: list[Opening]) -> Iterator[slice]:
     """Runs of prompts that are searched alike, each small enough for memory."""
-    kinds = [(planner.width(t), bool(o.hinted)) for t, o in zip(texts, openings, strict=True)]
-    first = 0
-    for (width, hinted), group in itertools.groupby(kinds):
+    first, hinted = 0, bool(openings[0].hinted)
+    for width, group in itertools.groupby(map(planner.width, texts)):
         end = first + len(list(group))
         longest = max(len(o.tokens) + len(o.hinted) for o in openings[first:end]) + texts[0].room
         slots = min(longest, planner.run.model.config.context) * (1 + hinted)
@@ -75,7 +74,7 @@ def steps(
     check(seed=seed)
     if not texts or texts[0].done:
         return
-    openings = [opening_of(planner.run, t, planner.hint(t), system, heal) for t in texts]
+    openings = [opening_of(planner.run, t, planner.hint, system, heal) for t in texts]
     parts = list(batches(planner, texts, openings))
     written = (write(planner, texts[p], openings[p], seed + p.start, ignore_eos) for p in parts)
     every = itertools.chain.from_iterable(written)

@@ -141,9 +141,9 @@ def test_healing_completes_a_cut_token_and_leaves_a_whole_word_alone(run):
     )
     assert greedy("We walked to the ", heal=False).text[0].isdigit()
     assert greedy("In the morning we").text == greedy("In the morning we", heal=False).text
-    cut = greedy("She opened the wind")
+    cut = greedy("We sat at th")
     written = run.tokenizer.decode(run.encode(cut.prompt)[:-1] + cut.token_ids)
-    assert cut.text.startswith("ow") and cut.prompt + cut.text == written
+    assert cut.text.startswith("e ") and cut.prompt + cut.text == written
 
 
 @pytest.mark.parametrize(
