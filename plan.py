@@ -14,7 +14,7 @@ leans towards the costs. But q only proposes: E decides, and knows nothing of q.
     python plan.py --task economy --guard no-numbers --require bread --prompt "Prices rose by"
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import zip_longest
@@ -30,7 +30,7 @@ from nanorudder.checks import check, several
 from nanorudder.cli import Parser, guarded, number, say
 from nanorudder.continuation import Continuation
 from nanorudder.fast import compile_blocks
-from nanorudder.resampling import Residual, open_residual
+from nanorudder.resampling import open_residual
 from nanorudder.research import planning as research
 from nanorudder.runs import Run, open_run
 from nanorudder.step import Predict, Reading, Step
@@ -94,14 +94,13 @@ class Planner:
             if self.drafts not in (1, Planner.drafts):
                 raise InputError(f"'{given[0]}' has a meaning only with --drafts 1")
             self.drafts = 1
-        has_predictor = self.run.origin.get("imagines", True)
-        if not has_predictor and (self.mode == "mpc" or not self.real):
+        if not self.run.imagines and (self.mode == "mpc" or not self.real):
             raise InputError(f"mpc and --no-real need a predictor; {self.run.folder} has none")
-        self.searches = self.mode == "energy" and self.drafts > 1
-        self.steps_ahead = self.horizon * (self.imagined and has_predictor and not self.searches)
-        self.residual_energy: Residual | None = None
-        if self.searches:
-            self.residual_energy = open_residual(self.run, self.residual)
+        self.residual_energy = open_residual(self.run, self.residual) if self.searches else None
+
+    @property
+    def searches(self) -> bool:
+        return self.mode == "energy" and self.drafts > 1
 
     # -----------------------------------------------------------------------------------------
     # The energy.
@@ -175,8 +174,8 @@ class Planner:
 
     def imagine(self, predict: Predict, z: Tensor) -> Tensor:
         """z (N, C) and the states after it (N, S, C). Each action is the expected next token."""
-        states = [z]
-        for _ in range(self.steps_ahead):
+        states, imagines = [z], self.imagined and self.run.imagines and not self.searches
+        for _ in range(self.horizon if imagines else 0):
             states.append(predict(states[-1], self.run.expected_action(states[-1].detach())))
         return torch.stack(states, dim=1)
 
@@ -434,8 +433,7 @@ def descend(
     return route, torch.zeros_like(log_q).scatter_(1, tokens, tilt), torch.stack(energies, dim=1)
 
 
-Mode = Callable[[Planner, Step], Tensor]
-MODES: dict[str, Mode] = {mode.__name__: mode for mode in (free, additive, gradient, energy, mpc)}
+MODES = {mode.__name__: mode for mode in (free, additive, gradient, energy, mpc)}
 
 
 @guarded
@@ -479,7 +477,7 @@ def main() -> None:
         args.task = ["football"]
     wanted = [weighted(name) for name in args.task if name != "none"]
     check_names([name for name, _ in wanted] + args.guard)  # before a first use takes minutes
-    show.check_flags(args)
+    show.check_flags(parser, args)
     run = open_run(args.run, args.model, args.device, args.dtype)
     show.prepared(run, args)  # refuses requirements that cannot be met
     tasks = [learned(run, name, args.hidden, args.literal, weight) for name, weight in wanted]

@@ -33,6 +33,8 @@ def check(**settings: Any) -> None:
         flag = "--" + name.replace("_", "-") if name != "weight" else "a task's weight"
         if name in CHOICES and value not in CHOICES[name]:
             raise InputError(f"{flag} must be one of {', '.join(CHOICES[name])}, not {value!r}")
+        if name in ("tasks", "guards") and not all(hasattr(x, "actions") for x in several(value)):
+            raise InputError(f"{name} must be costs, such as learned(run, sentences)")
         if name in NUMBERS:
             kind, low, high = NUMBERS[name]
             value = value.item() if getattr(value, "ndim", None) == 0 else value

@@ -50,7 +50,7 @@ class Batch:
         logits = self.run.model.logits(h)
         logits[:, self.run.tokenizer.size :] = 2 * NEVER  # ids that the tokenizer cannot decode
         if self.texts[0].answer:
-            logits[:, self.run.tokenizer.markup] = 2 * NEVER
+            logits[:, [t for t in self.run.tokenizer.markup if t < logits.size(1)]] = 2 * NEVER
         if ignore_eos or (self.texts[0].answer and not self.history):  # an answer is never empty
             logits[:, list(self.run.tokenizer.ends)] = NEVER
         for i, opening in enumerate(self.openings if not self.history else ()):

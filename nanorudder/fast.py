@@ -112,8 +112,10 @@ def compile_blocks(encoder: Encoder) -> None:
     """Fuses the many small operations between the products, for any number of rows."""
     if not shutil.which(os.environ.get("CXX", "c++")):
         raise InputError("--compile needs a C++ compiler: install one, or name it in CXX")
+    if not isinstance(encoder, Encoder):
+        raise InputError("--compile is for the models that wm.py's own encoder runs")
     for layer in encoder.modules():
         if isinstance(layer, Packed):  # the compiler cannot read packed weights
             layer.forward = torch.compiler.disable(layer.forward)  # type: ignore[method-assign]
-    for block in getattr(encoder, "blocks", ()):  # they are alike, so they share compiled code
+    for block in encoder.blocks:  # they are alike, so they share compiled code
         block.compile(dynamic=True)

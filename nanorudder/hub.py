@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,7 @@ def starts(tokenizer: Tokenizer, context: int) -> list[list[int]]:
 
 def origin(name: str, folder: Path, starts: list[list[int]]) -> dict[str, Any]:
     """What a run keeps of its model. A download needs no fingerprint: its folder is a revision."""
-    found: dict[str, Any] = {"name": name, "folder": str(folder)}
+    found: dict[str, Any] = {"name": name, "folder": str(folder), "complete": True}
     found |= {"frame": starts[0]} if len(starts) > 1 else {}
     return found | {"fingerprint": fingerprint(folder)} if Path(name).is_dir() else found
 
@@ -101,6 +102,11 @@ def locate_again(origin: dict[str, Any], run: Path) -> Path:
         if not Path(name).is_dir():
             raise InputError(f"{run} was fitted on the model in {folder}, which has been moved")
         folder = Path(name).resolve()  # the run has moved along with it
+    elif (
+        downloaded and "complete" not in origin and not (folder / "tokenizer_config.json").exists()
+    ):
+        with suppress(InputError):  # the first release did not fetch the chat template
+            locate(name, revision=folder.name)
     if "fingerprint" in origin and origin["fingerprint"] != fingerprint(folder):
         raise InputError(f"the model in {folder} has changed since {run} was fitted; use --model")
     return folder

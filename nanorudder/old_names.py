@@ -1,7 +1,8 @@
 """The first release's module names, for programs that were written against it.
 
 The finder comes last, so any other module of the same name wins. Installed, nanorudder.pth sets it
-up when Python starts. `tables` is left out, since that name belongs to PyTables.
+up when Python starts, and then forgets the package, so that a checkout still imports its own copy.
+`tables` is left out, since that name belongs to PyTables.
 """
 
 import importlib

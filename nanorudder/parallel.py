@@ -32,7 +32,7 @@ def group(device: str) -> Iterator[None]:
     if "LOCAL_RANK" not in os.environ:
         yield
         return
-    here, kind = int(os.environ["LOCAL_WORLD_SIZE"]), torch.device(device).type
+    here, kind = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.device(device).type
     if kind not in ("cpu", "cuda") or not dist.is_available():
         raise InputError(f"torchrun cannot train on {device} here; try --device cpu, or python")
     if kind == "cuda":

@@ -48,6 +48,11 @@ class Run:
     def device(self) -> torch.device:
         return self.background.device
 
+    @property
+    def imagines(self) -> bool:
+        """Whether its predictor has been trained."""
+        return self.origin.get("imagines", True)
+
     @cached_property
     def whitening(self) -> Tensor:
         """(C, C): evens out the directions of z, which a short training leaves uneven."""
@@ -225,6 +230,7 @@ def open_run(
         else:
             say("no run yet: training the default one first (train.py --wm 1 --sigreg-z)")
         flags = ["--model", str(model)] if model else ["--wm", "1", "--sigreg-z"]
+        flags += ["--dtype", dtype] if model and dtype == "bfloat16" else []  # it may not fit else
         folder = train([*flags, "--device", str(device)])
     elif not (run or model):
         say(f"using the latest run, {folder}")

@@ -43,12 +43,16 @@ def asks_for_more(args: argparse.Namespace) -> bool:
     return bool(args.require or args.end_with or args.chat or args.system is not None)
 
 
-def check_flags(args: argparse.Namespace) -> None:
+def check_flags(parser: Parser, args: argparse.Namespace) -> None:
     """All that can be refused without a model. Leaves the prompts in `args.items`."""
     check(**vars(args))
     check_limits(args.stop, args.ban)
     if args.samples > 1 and args.trace:
         raise InputError("--trace follows one text; it does not go with --samples")
+    unused = set() if args.mode == "energy" else {"drafts", "candidates"}
+    if args.samples == 1 and (unused or args.drafts == 1):
+        unused.add("residual")
+    parser.name_unused(unused, f"by --mode {args.mode}" if "drafts" in unused else "with one draft")
     args.chat = args.chat or args.system is not None
     args.given = args.prompt is not None or args.prompts is not None
     args.items = read_prompts(args.prompts) if args.prompts else [args.prompt]

@@ -31,7 +31,7 @@ class PretrainedTokenizer:
             None if "eos_token_id" in config else DEFAULT_END.get(config.get("model_type", ""))
         )
         ends = [config.get("eos_token_id", default), generation.get("eos_token_id")]
-        self.end_with([*ends, named if template or ends == [None, None] else None], folder)
+        self.end_with([*ends, named] if template else ends, named, folder)
 
     def load(self, settings: dict[str, Any], name: object) -> None:
         require("hf", "tokenizers")
@@ -57,10 +57,11 @@ class PretrainedTokenizer:
         bare, framed = self.encode("a"), self.inner.encode("a").ids
         self.start: list[int] = framed[: framed.index(bare[0])]
 
-    def end_with(self, ends: list[Any], name: object) -> None:
+    def end_with(self, ends: list[Any], otherwise: int | None, name: object) -> None:
         """Each item is a token, a list of them, or None."""
         tokens = [token for end in ends for token in (end if isinstance(end, list) else [end])]
-        self.ends: list[int] = [token for token in dict.fromkeys(tokens) if token is not None]
+        known = [token for token in dict.fromkeys(tokens) if token in range(self.size)]
+        self.ends: list[int] = known or ([] if otherwise is None else [otherwise])
         if not self.ends:
             raise InputError(f"{name}: no 'eos_token_id' says what ends a text")
         self.eos = self.ends[0]
@@ -125,4 +126,6 @@ class BorrowedTokenizer(PretrainedTokenizer):
             raise InputError("the tokenizer must be a fast one, with a tokenizer.json")
         self.load(json.loads(tokenizer.backend_tokenizer.to_str()), "the tokenizer")
         self.settings, self.template = tokenizer.special_tokens_map, None
-        self.end_with([tokenizer.eos_token_id, model.generation_config.eos_token_id], "the model")
+        self.end_with(
+            [tokenizer.eos_token_id, model.generation_config.eos_token_id], None, "the model"
+        )

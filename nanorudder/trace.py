@@ -20,7 +20,7 @@ def quoted(run: Run, tokens: list[int]) -> str:
 @torch.no_grad()
 def imagined(run: Run, step: Step, z: Tensor, tokens: Tensor) -> list[str]:
     """After some tokens (N,) from states z (N, C): the likeliest next ones, all imagined."""
-    if not run.origin.get("imagines", True):
+    if not run.imagines:
         return [""] * len(tokens)
     model, predict, words = run.model, step.predictor(torch.zeros_like(tokens)), []
     for _ in range(AHEAD):

@@ -1,9 +1,11 @@
 """`generate` and `stream`: check a request, cut it into batches, and write them."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from nanorudder.cache import ROOM
 from nanorudder.checks import check, check_limits, check_request, several
 from nanorudder.cli import progress, say
 from nanorudder.continuation import Continuation
@@ -54,7 +56,9 @@ def batches(planner: Any, texts: list[Continuation], openings: list[Opening]) ->
     for width, group in itertools.groupby(map(planner.width, texts)):
         end = first + len(list(group))
         longest = max(len(o.tokens) + len(o.hinted) for o in openings[first:end]) + texts[0].room
-        slots = min(longest, planner.run.model.config.context) * (1 + hinted)
+        config, branches = planner.run.model.config, (width - 1) * min(texts[0].room, ROOM)
+        slots = (min(longest, config.context) + branches) * (1 + hinted)
+        slots *= math.ceil(config.width / 1024) ** 2  # a wider model is also deeper
         states = planner.candidates * (planner.horizon + 1)
         size = max(1, min(BATCH // width, BATCH_TOKENS // slots, BATCH_STATES // states))
         yield from (slice(i, min(i + size, end)) for i in range(first, end, size))

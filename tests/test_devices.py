@@ -23,6 +23,8 @@ PROMPTS = ["We ", "It was a long day"]
 
 @pytest.fixture(params=["second device", "cuda"])
 def device(request, monkeypatch):
+    monkeypatch.setattr("costs.DREAM_TOKENS", 3)  # every operation is slow on the second device
+    monkeypatch.setattr("train.WINDOW", 8)
     if request.param == "cuda":
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")

@@ -119,7 +119,7 @@ def test_a_prompt_gives_the_same_text_alone_and_in_a_batch(run, football, no_num
 
 
 def test_long_prompts_go_in_smaller_batches_and_give_the_same_texts(run, football, monkeypatch):
-    planner, sizes = Planner(run, [football]), set()
+    planner, sizes = Planner(run, [football], drafts=1), set()
     together = ids(planner, PROMPTS[:5])
     monkeypatch.setattr(writing, "BATCH_TOKENS", 45)
     assert ids(planner, PROMPTS[:5], watch=lambda step: sizes.add(len(step.texts))) == together

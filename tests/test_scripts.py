@@ -88,6 +88,8 @@ def test_the_wheel_works_from_any_directory_and_installs_no_data_package(run, tm
     (tmp_path / "text.py").write_text("mine = 'mine'")
     code = "import runs, text, nanorudder; print(runs.__file__, text.mine, nanorudder.text.DATA)"
     assert installed(code) == [f"{site}/nanorudder/runs.py", "mine", f"{site}/nanorudder/data"]
+    code = f"sys.path.insert(0, r'{ROOT}'); import nanorudder; print(nanorudder.__file__)"
+    assert installed(code) == [f"{ROOT}/nanorudder/__init__.py"]  # a checkout uses its own copy
     command = [site / "bin" / "rudder-plan", "--run", run.folder, "--prompt", "We"]
     env = os.environ | {"PYTHONPATH": str(site)}
     assert subprocess.run(command, env=env, check=True, capture_output=True).stdout[:2] == b"We"

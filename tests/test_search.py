@@ -155,6 +155,7 @@ def test_healing_completes_a_cut_token_and_leaves_a_whole_word_alone(run):
         {"mode": "best"},
         {"proposal": "x"},
         {"drafts": 2.5},
+        {"tasks": "football"},
         {"horizon": "3"},
     ],
 )
@@ -213,3 +214,12 @@ def test_the_manuals_python_examples_run(run, monkeypatch, capsys):
         exec(example, names)
         assert capsys.readouterr().out.strip(), example
     assert share(names["texts"], r"(?i)\bbread\b") == 1
+
+
+def test_a_flag_that_the_mode_does_not_use_is_named(run, monkeypatch, capsys):
+    flags = ["--run", str(run.folder), "--tokens", "1", "--drafts", "2", "--residual", "none"]
+    for mode in ("energy", "gradient"):
+        monkeypatch.setattr(sys, "argv", ["plan.py", *flags, "--mode", mode])
+        plan.main()
+        named = "not used by --mode gradient: --drafts, --residual" in capsys.readouterr().err
+        assert named == (mode == "gradient")
