@@ -1,4 +1,4 @@
-"""The bench's table of the fifteen presets, which the source calls maps.
+"""The bench's table of the fifteen presets, which docs/variants.md calls maps.
 
     python bench.py maps --data data/bbc.jsonl --train "--width 256 --steps 2000"
 
