@@ -79,6 +79,10 @@ class Cost:
     def reads_tokens(self) -> bool:
         return self.closeness is nowhere
 
+    @property
+    def linear(self) -> bool:
+        return isinstance(self.closeness, Head) and len(self.closeness.net) == 1
+
     def along(self, y: Reading) -> Tensor:
         """The closeness (..., T) at each token of some texts."""
         by_token = self.reads_tokens and self.actions is not None

@@ -16,7 +16,7 @@ leans towards the costs. But q only proposes: E decides, and knows nothing of q.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import zip_longest
 from pathlib import Path
 
@@ -58,6 +58,7 @@ REPEAT = 0.2  # what a repetition loses: more stops loops sooner, and raises per
 SPACING = 10  # spare tokens for each missing word, from which it is pulled in with full force
 # Looking ahead, token by token.
 REACH = 0.12  # how far a candidate may trail q's first choice, times gamma, and still be tried
+HORIZON = 3  # steps imagined after a candidate, and along a route
 DISCOUNT = 0.25  # on each imagined step's gradient, which is much noisier than the real state's
 BY_TOKEN = ("candidates", "horizon", "proposal", "real", "imagined", "plan_if_entropy")
 
@@ -70,7 +71,7 @@ class Planner:
     mode: str = "energy"
     gamma: float = GAMMA
     temperature: float = 0.8
-    horizon: int = 3
+    horizon: int | None = None  # imagined steps: by default HORIZON, and none in the push
     candidates: int = 8
     proposal: str = "gradient"  # or "free": candidates come from the model's own distribution
     real: bool = True  # costs on the real next state,
@@ -172,10 +173,14 @@ class Planner:
     # -----------------------------------------------------------------------------------------
     # Imagination.
 
-    def imagine(self, predict: Predict, z: Tensor) -> Tensor:
+    @property
+    def depth(self) -> int:
+        return HORIZON if self.horizon is None else self.horizon
+
+    def imagine(self, predict: Predict, z: Tensor, steps: int) -> Tensor:
         """z (N, C) and the states after it (N, S, C). Each action is the expected next token."""
-        states, imagines = [z], self.imagined and self.run.imagines and not self.searches
-        for _ in range(self.horizon if imagines else 0):
+        states = [z]
+        for _ in range(steps if self.imagined and self.run.imagines else 0):
             states.append(predict(states[-1], self.run.expected_action(states[-1].detach())))
         return torch.stack(states, dim=1)
 
@@ -189,7 +194,7 @@ class Planner:
             z = model.state(step.prefixes.peek(candidates, live).flatten(0, 1)[picks])
         elif self.imagined:
             z = predict(z, model.action(candidates.flatten()[picks]))
-        found = self.imagine(predict, z)
+        found = self.imagine(predict, z, self.depth)
         states = found.new_zeros(live.numel(), *found.shape[1:]).index_copy_(0, picks, found)
         return states.unflatten(0, live.shape)
 
@@ -217,15 +222,15 @@ class Planner:
         distances = [cost.task(step.average).clamp(max=1)[:, None] for cost in self.tasks]
         nearnesses = [cost.nearness(step.average)[:, None] for cost in self.guards]
         for cost, nearness in zip(self.guards, nearnesses, strict=True):
-            away = self.gains(cost, step).relu_().mul_(nearness * cost.weight * AWAY / self.gamma)
+            away = self.gains(cost, step).relu() * (nearness * cost.weight * AWAY / self.gamma)
             log_q = self.without(log_q, away)
         if self.tasks:
-            gains = torch.stack([self.gains(cost, step) for cost in self.tasks])
+            gains = [self.gains(cost, step) for cost in self.tasks]
             force = PUSH / self.gamma
             if step.hinted is not None:  # a chat model is surer of itself, and needs twice as much
                 force *= GENTLE * (1 + step.drafts[0].answer)
             forces = [force * c.weight * d for c, d in zip(self.tasks, distances, strict=True)]
-            log_q = self.push(step, log_q, gains, torch.stack(forces))
+            log_q = self.push(step, log_q, gains, forces)
         # A push brings unlikely tokens into play, so the sampling is sharper while it lasts.
         hinting = torch.full_like(log_q[:, :1], 0 if step.hinted is None else HINT)
         strength = torch.stack([hinting, *distances, *(n / 2 for n in nearnesses)]).amax(0)
@@ -233,32 +238,32 @@ class Planner:
         return log_q.where(step.planned[:, None], unpushed) if self.plan_if_entropy else log_q
 
     def gains(self, cost: Cost, step: Step) -> Tensor:
-        """What each token (R, V) gains when z, and the future imagined from it, near a cost."""
+        """What each token (R, V) gains when z, and any future imagined from it, near a cost."""
+        usual, tokens, token_head = cost.usual_gains(self.run)
+        if cost.reads_tokens or (cost.linear and not self.horizon):  # the same gradient everywhere
+            return usual[None]
 
         def closeness(z: Tensor) -> Tensor:
-            rows = torch.arange(len(z), device=z.device)
-            ahead = cost.closeness(self.imagine(step.predictor(rows), z))  # (R, S)
+            predict = step.predictor(torch.arange(len(z), device=z.device))
+            ahead = cost.closeness(self.imagine(predict, z, self.horizon or 0))  # (R, S)
             return ahead * DISCOUNT ** torch.arange(ahead.size(1), device=z.device)
 
-        usual, tokens, token_head = cost.usual_gains(self.run)
-        gains = usual.repeat(len(step.z), 1)
-        if cost.reads_tokens:
-            return gains
         move = gradient_of(closeness, step.z) @ self.run.metric
-        return gains.index_copy_(1, tokens, token_gains(self.run, move, token_head))
+        gains = token_gains(self.run, move, token_head)
+        return usual.repeat(len(step.z), 1).index_copy_(1, tokens, gains)
 
-    def push(self, step: Step, log_q: Tensor, gains: Tensor, forces: Tensor | float) -> Tensor:
-        """Push by the tasks' gains (tasks, R, V), and leave content words' total probability alone.
+    def push(self, step: Step, log_q: Tensor, gains: list[Tensor], forces: list) -> Tensor:
+        """Push by each task's gains (R, V), and leave content words' total probability alone.
 
         The push chooses which content word comes next, not whether one does. The grammar stays the
         model's; without this, a strong push writes a list of words.
         """
-        push = above_floor(gains).mul_(forces).amax(0)
+        pushes = (above_floor(gain) * force for gain, force in zip(gains, forces, strict=True))
+        push = reduce(torch.maximum, pushes).expand_as(log_q).contiguous()
         push.scatter_(1, step.recent, push.gather(1, step.recent) / 2)  # a word again is worth half
-        content = self.run.content | (gains.amax(0) > TELLING)
-        before = log_q.masked_fill(~content, -1e30)
-        after = before + push
-        after += before.logsumexp(-1, keepdim=True) - after.logsumexp(-1, keepdim=True)
+        content = self.run.content | (reduce(torch.maximum, gains) > TELLING)
+        before = log_q.where(content, -1e30)
+        after = (before + push).log_softmax(-1) + before.logsumexp(-1, keepdim=True)
         return after.where(content, log_q)
 
     def without(self, log_q: Tensor, penalty: Tensor) -> Tensor:
@@ -377,7 +382,7 @@ def mpc(planner: Planner, step: Step) -> Tensor:
     log_q = planner.propose(step)
     if step.route is None:
         width = planner.run.model.action(step.recent[:, :1]).size(-1)
-        step.route = step.z.new_zeros(len(step.z), planner.horizon + 1, width)
+        step.route = step.z.new_zeros(len(step.z), planner.depth + 1, width)
     route, tilt, _ = descend(planner, step, log_q, step.route)
     step.route = route.where(step.planned[:, None, None], step.route)
     return step.draw(log_q + tilt)[:, 0]
@@ -457,7 +462,7 @@ def main() -> None:
     add("--compile", action="store_true", help="slower to start, then faster; needs a C++ compiler")
     add = parser.add_argument_group("token by token (each implies --drafts 1)").add_argument
     add("--candidates", type=int, help="tokens that the energy mode tries")
-    add("--horizon", type=int, help="imagined steps after each candidate")
+    add("--horizon", type=int, help="imagined steps (default: 3, and none in the push)")
     add("--proposal", choices=("gradient", "free"), help="the mode that they are drawn from")
     add("--no-real", dest="real", action="store_false", help="no costs on the real next state")
     add("--no-imagined", dest="imagined", action="store_false", help="none on imagined states")

@@ -60,32 +60,32 @@ FIRST_SAVE, SAVE_EVERY = 10, 200
 # step then depends on --steps, so a finished run can be resumed and made longer.
 AVERAGE_OVER = 0.1  # about this share of the steps so far
 # On a frozen encoder.
-STATES, FIT_STEPS = 24576, 250
+STATES = 40960  # half as many in float32 on a CPU, where each takes twice as long
+STATES_A_STEP = 96  # --steps follows --states: more steps learn them by heart
+KL_WEIGHT = 0.3  # beside the squared error, which learns more from few states
+KL_TOKENS = 3072  # the commonest, which the KL reads: more are truer, and slower
 WINDOW = 64  # tokens in each text that the encoder reads or writes
 # AdamW moves every weight equally far, so a wider layer's output moves further, and can blow up.
-RATE, RATE_WIDTH = 1e-3, 576  # the learning rate, and the width past which it shrinks
+RATE, RATE_WIDTH = 2e-3, 576  # the learning rate, and the width past which it shrinks
 
 
 def prediction_loss(
     model: WorldModel, z: Tensor, tokens: Tensor, eos: int, token_head: Tensor, every: int
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """How far the imagined states are from the real ones (B, T, C), and from what those say."""
 
     def log_p(states: Tensor) -> Tensor:
-        return F.linear(model.state.to_h(states[:, ::every]), token_head).log_softmax(-1)
+        return F.linear(model.state.to_h(states[:, ::every]), token_head).float().log_softmax(-1)
 
     def mean(x: Tensor, inside: Tensor) -> Tensor:
         return (x * inside).sum() / inside.sum().clamp(min=1)
 
-    loss = z.new_zeros(())
-    for step, (imagined, inside) in enumerate(model.rollouts(z, tokens, eos, ROLLOUT), 1):
-        real = z[:, step:]
-        loss = loss + mean((imagined - real).square().mean(-1), inside) / ROLLOUT
-        if step == 1:
-            said, meant = log_p(imagined), log_p(real.detach())
-            kl = F.kl_div(said, meant, reduction="none", log_target=True).sum(-1)
-            loss = loss + mean(kl, inside[:, ::every])
-    return loss
+    rollouts, error = list(model.rollouts(z, tokens, eos, ROLLOUT)), z.new_zeros(())
+    for step, (imagined, inside) in enumerate(rollouts, 1):
+        error = error + mean((imagined - z[:, step:]).square().mean(-1), inside) / ROLLOUT
+    imagined, inside = rollouts[0]
+    kl = F.kl_div(log_p(imagined), log_p(z[:, 1:].detach()), reduction="none", log_target=True)
+    return error, mean(kl.sum(-1), inside[:, ::every])
 
 
 # ---------------------------------------------------------------------------------------------
@@ -96,7 +96,8 @@ def world_loss(
     model: WorldModel, h: Tensor, tokens: Tensor, eos: int, args: argparse.Namespace
 ) -> Tensor:
     z = h.detach().lerp(h, args.share)  # the same numbers, with a share of the gradient
-    loss = prediction_loss(model, z, tokens, eos, model.encoder.token_head.detach(), SPARSE)
+    error, kl = prediction_loss(model, z, tokens, eos, model.encoder.token_head.detach(), SPARSE)
+    loss = error + kl
     if args.sigreg_z:  # the mean is left free: through it the token head knows the common tokens
         some = z[:, SPARSE // 2 :: SPARSE].flatten(0, 1)
         centred = some - parallel.mean_across(some.mean(0))
@@ -233,37 +234,40 @@ def fit_world_model(model: WorldModel, tokens: Tensor, h: Tensor, eos: int, step
     """On windows (N, T) and their states (N, T, C)."""
     model.state.requires_grad_(False).whiten(h.flatten(0, 1))
     model.state.fit_inverse(h.flatten(0, 1))
-    z, span, steps = model.state(h), min(8, h.size(1)), steps or FIT_STEPS
-    common = torch.bincount(tokens.flatten()).argsort(descending=True, stable=True)[:2048]
-    optimizer = torch.optim.AdamW(model.predictor.requires_grad_().parameters(), weight_decay=0.1)
-    rate = RATE * min(1, RATE_WIDTH / z.size(-1))
+    z, span = model.state(h), min(12, h.size(1))
+    steps = steps or max(1, tokens.numel() // STATES_A_STEP)
+    common = torch.bincount(tokens.flatten()).argsort(descending=True, stable=True)[:KL_TOKENS]
+    matrices = [p for p in model.predictor.requires_grad_().parameters() if p.dim() == 2]
+    gains = [p for p in model.predictor.parameters() if p.dim() != 2]  # they have further to go
+    groups = [{"params": matrices, "pace": 1}, {"params": gains, "pace": 10}]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.3)
+    rate, dtype = RATE * min(1, RATE_WIDTH / z.size(-1)), model.encoder.token_head.dtype
     for step in progress(range(steps), steps, "fitting the predictor"):
-        optimizer.param_groups[0]["lr"] = rate * (1 - step / steps)
-        rows = torch.randint(len(z), (64, 1))
-        columns = torch.randint(z.size(1) - span + 1, (64, 1)) + torch.arange(span)
-        # The whole vocabulary is too dear: the KL reads the common tokens, and this batch's own.
-        read = torch.cat((common, tokens[rows, columns].flatten())).unique()
-        token_head = model.encoder.token_head[read].float()
+        for group in optimizer.param_groups:
+            group["lr"] = rate * group["pace"] * min((step + 1) / 10, 1 - step / steps)
+        rows = torch.randint(len(z), (40, 1))
+        at = rows, torch.randint(z.size(1) - span + 1, (40, 1)) + torch.arange(span)
+        token_head = model.encoder.token_head[torch.cat((common, tokens[at].flatten())).unique()]
+        with torch.autocast(z.device.type, torch.bfloat16, dtype == torch.bfloat16):
+            error, kl = prediction_loss(model, z[at], tokens[at], eos, token_head, 1)
         optimizer.zero_grad()
-        prediction_loss(
-            model, z[rows, columns], tokens[rows, columns], eos, token_head, 1
-        ).backward()
+        (error + KL_WEIGHT * kl).backward()
         optimizer.step()
 
 
 def fit_pretrained(args: argparse.Namespace, folder: Path) -> None:
     source = pretrained.locate(args.model)
     tokenizer = pretrained.PretrainedTokenizer(source)
-    # A GPU may have no room for float32; on a CPU it is nearly always the faster.
-    dtype = args.dtype if args.device != "cpu" or "dtype" in args.given else "float32"
-    encoder = pretrained.open_encoder(source, number_format(dtype, args.device), args.device)
+    encoder = pretrained.open_encoder(source, number_format(args.dtype, args.device), args.device)
+    if "states" not in args.given and (args.device, args.dtype) == ("cpu", "float32"):
+        args.states //= 2
     say(f"{folder}: fitting a world model on {args.model}, on {args.device}")
     torch.manual_seed(args.seed)
     model = WorldModel(encoder).to(args.device)
     pretrained.speed_up(encoder)
     starts = pretrained.starts(tokenizer, model.config.context)
     tokens, h = gather_states(model, tokenizer, starts, args)
-    cut = len(h) - math.ceil(HELD_OUT * len(h))
+    cut = len(h) - min(math.ceil(HELD_OUT * len(h)), 128)
     fit_world_model(model, tokens[:cut], h[:cut], tokenizer.eos, args.steps)
     stored = take_background(model, h[:cut].flatten(0, 1))
     report = evaluate(model, tokens[cut:], h[cut:], tokenizer.eos, steps=4)
@@ -294,7 +298,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--data", help="a text file; JSON, JSON Lines, CSV or TSV with a text field; or a folder")
     add("--model", metavar="NAME", help="freeze this pretrained model: hub name or folder")
     add("--out", metavar="DIR", help="the run's folder (default: a new one under out/)")
-    defaults = f"(default: {STEPS}; {FIT_STEPS} with --model)"
+    defaults = f"(default: {STEPS}; with --model, one for {STATES_A_STEP} states)"
     add("--steps", type=number(int, 1), help=f"updates, in all {defaults}")
     add("--resume", action="store_true", help="continue --out, or the latest run")
     add("--states", type=number(int, 1, 1e7), default=STATES, help="with --model: tokens to fit on")

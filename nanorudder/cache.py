@@ -16,7 +16,7 @@ from torch import Tensor
 
 from wm import Cache, Encoder, View, WorldModel
 
-ROOM = 64  # tokens for which the cache has room before it is tidied and made longer
+ROOM = 96  # empty slots in a new cache: fewer keep attention short, and need tidying more often
 SHARED, PADDING = -1, -2  # owners of a slot, besides the drafts
 
 
@@ -38,7 +38,7 @@ class Prefixes:
     ) -> None:
         """Expects `steps` more tokens, for each of `drafts` drafts or with up to `k` candidates."""
         self.encoder, self.drafts = encoder, drafts
-        self.room = min(steps, ROOM) * drafts + k
+        self.room = min(steps * drafts, max(ROOM, 4 * drafts)) + k
         self.device = encoder.embedding.device
         self.windows = [p[1 - encoder.config.context :] for p in prompts for _ in range(drafts)]
         self.tried: Tensor | None = None  # (B, K) the candidates of this step's peek, if any
@@ -86,10 +86,12 @@ class Prefixes:
         length = int(seen.sum(1).max())
         kept = seen.int().argsort(dim=1, stable=True)[:, -length:]
         self.visible = self.visible.take_along_dim(kept[:, None], 2)
-        stores = (self.cache.keys, self.cache.values)
-        keys, values = (x.take_along_dim(kept[None, :, None, :, None], 3) for x in stores)
-        empty = (0, 0, 0, self.room)
-        self.cache = Cache(F.pad(keys, empty), F.pad(values, empty), length)
+        layers, B, heads, _, width = self.cache.keys.shape
+        keys, values = self.cache.keys.new_zeros(2, layers, B, heads, length + self.room, width)
+        for row, slots in enumerate(kept):
+            keys[:, row, :, :length] = self.cache.keys[:, row].index_select(2, slots)
+            values[:, row, :, :length] = self.cache.values[:, row].index_select(2, slots)
+        self.cache = Cache(keys, values, length)
 
     def view(self, K: int, live: Tensor | None) -> View:
         """K tokens at each prompt's next position. Each sees its own text, and itself."""
@@ -198,8 +200,10 @@ def sample(
         logits = model.logits(prefixes.h)
         if forbid is not None:
             logits[:, forbid] = -torch.inf
-        noise = gumbel(generators, model.config.vocab).to(logits.device)
-        tokens = logits.add_(noise, alpha=temperature).argmax(-1)
+        # One random number for each text, where Gumbel noise would take one for each token.
+        cumulative = (logits / max(temperature, 1e-6)).softmax(-1).cumsum(-1)
+        drawn = 1 - torch.stack([torch.rand(1, generator=g) for g in generators]).to(logits.device)
+        tokens = torch.searchsorted(cumulative, drawn * cumulative[:, -1:])[:, 0]
         prefixes.append(tokens)
         yield tokens, prefixes.h
 

@@ -35,7 +35,7 @@ def check(**settings: Any) -> None:
             raise InputError(f"{flag} must be one of {', '.join(CHOICES[name])}, not {value!r}")
         if name in ("tasks", "guards") and not all(hasattr(x, "actions") for x in several(value)):
             raise InputError(f"{name} must be costs, such as learned(run, sentences)")
-        if name in NUMBERS:
+        if name in NUMBERS and not (name == "horizon" and value is None):
             kind, low, high = NUMBERS[name]
             value = value.item() if getattr(value, "ndim", None) == 0 else value
             if not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]

@@ -81,9 +81,19 @@ class Packed(nn.Module):
         super().__init__()
         self.product, self.bias = product(layer.weight), layer.bias
         self.transposed = product(layer.weight.T) if differentiable else None
+        self.inputs, self.dtype = layer.in_features, layer.weight.dtype
+
+    def unpack(self) -> None:
+        """The compiler cannot read packed weights, so it gets a copy, in 16 bits if they fit."""
+        weight = self.product(torch.eye(self.inputs, dtype=self.dtype)).T.contiguous()
+        self.unpacked = (
+            weight.bfloat16() if (weight.bfloat16() - weight).abs().max() < 1e-7 else weight
+        )
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.transposed and x.requires_grad:
+        if torch.compiler.is_compiling():  # one row: this becomes one pass over the weights
+            y = (x.float() * self.unpacked).sum(-1)[None].to(x.dtype)
+        elif self.transposed and x.requires_grad:
             y = Differentiable.apply(x, self.product, self.transposed)
         else:
             y = self.product(x)
@@ -103,19 +113,40 @@ def pack(module: nn.Module, differentiable: bool) -> None:
         list(threads.map(pack_children, parents))
 
 
+class Norm(nn.Module):
+    """Takes the place of a frozen nn.RMSNorm, which is twice as many operations on a CPU."""
+
+    def __init__(self, norm: nn.RMSNorm) -> None:
+        super().__init__()
+        root = len(norm.weight) ** 0.5
+        self.gain, self.least = norm.weight.float() * root, torch.tensor(norm.eps).sqrt() * root
+
+    def forward(self, x: Tensor) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        return (x * self.gain).div_(length.hypot_(self.least)).to(x.dtype)
+
+
 def pack_encoder(encoder: Encoder) -> None:
     encoder.fast_head = product(encoder.token_head)
     pack(encoder, differentiable=False)
+    blocks: Any = encoder.blocks if encoder.embedding.is_cpu else ()
+    for block in blocks:
+        block.attention_norm, block.mlp_norm = Norm(block.attention_norm), Norm(block.mlp_norm)
 
 
 def compile_blocks(encoder: Encoder) -> None:
-    """Fuses the many small operations between the products, for any number of rows."""
+    """With one row, Python takes as long as the products. A compiled block is a single call."""
+
+    def either(compiled: Callable, plain: Callable, x: Tensor, *rest: Any) -> Tensor:
+        return (compiled if len(x) == 1 else plain)(x, *rest)
+
     if not shutil.which(os.environ.get("CXX", "c++")):
         raise InputError("--compile needs a C++ compiler: install one, or name it in CXX")
     if not isinstance(encoder, Encoder):
         raise InputError("--compile is for the models that wm.py's own encoder runs")
     for layer in encoder.modules():
-        if isinstance(layer, Packed):  # the compiler cannot read packed weights
-            layer.forward = torch.compiler.disable(layer.forward)  # type: ignore[method-assign]
+        if isinstance(layer, Packed):
+            layer.unpack()
     for block in encoder.blocks:  # they are alike, so they share compiled code
-        block.compile(dynamic=True)
+        compiled = torch.compile(block.forward, dynamic=True, options={"cpp_wrapper": True})
+        block.forward = partial(either, compiled, block.forward)  # type: ignore[method-assign]

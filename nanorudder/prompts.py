@@ -1,5 +1,6 @@
 """From a prompt to the tokens that the model reads: chat templates, hints, and token healing."""
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 
 import torch
@@ -54,29 +55,34 @@ def read_openings(
         return open_prefixes(run.model.encoder, rows, texts[0].room, k, drafts)
 
     prefixes = read()
-    states = zip(prefixes.h_before[::drafts], prefixes.h[::drafts], strict=True)
-    healed = [
-        heal(run, text, opening, *h)
-        for text, opening, h in zip(texts, openings, states, strict=False)
-    ]
+    rows = slice(0, len(texts) * drafts, drafts)
+    before, after = (run.model.logits(h[rows]) for h in (prefixes.h_before, prefixes.h))
+    healed = [heal(run, *each) for each in zip(texts, openings, before, after, strict=True)]
     return read() if any(healed) else prefixes
+
+
+def beginning_with(run: Run, piece: str) -> Tensor:
+    """(V,): true for the tokens whose text begins with `piece`."""
+    order, start = run.alphabetical, lambda token: run.pieces[token][: len(piece)]
+    tokens = order[bisect_left(order, piece, key=start) : bisect_right(order, piece, key=start)]
+    return torch.zeros_like(run.content).index_fill(0, torch.tensor(tokens, device=run.device), 1)
 
 
 def heal(run: Run, text: Continuation, opening: Opening, before: Tensor, after: Tensor) -> bool:
     """Back up over a last token that was cut short, so that the first new one can complete it.
 
     The model has hardly ever seen "the " or " ti" end a token. A whole word is left alone, or
-    "Yesterday we" would become "Yesterday went". `before` and `after` are that token's states.
+    "Yesterday we" would become "Yesterday went". `before` and `after` are the logits around it.
     """
     last = opening.tokens[-1]
     if not opening.heal or (text.requires and len(text.completion) >= text.room):
         return False
     if not (piece := run.pieces[last]) or "\ufffd" in piece:
         return False
-    if piece[-1].isalnum() and run.model.logits(after).softmax(-1) @ run.letters < UNFINISHED:
+    if piece[-1].isalnum() and after.softmax(-1) @ run.letters < UNFINISHED:
         return False
-    first = torch.tensor([other.startswith(piece) for other in run.pieces], device=after.device)
-    share = run.model.logits(before).masked_fill(~first, -torch.inf).softmax(-1)[last]
+    first = beginning_with(run, piece)
+    share = before.masked_fill(~first, -torch.inf).softmax(-1)[last]
     if share >= (0.5 if piece[-1].isalnum() else CUT_SHORT) and not piece.endswith(" "):
         return False
     opening.tokens, opening.hinted, opening.first = opening.tokens[:-1], opening.hinted[:-1], first

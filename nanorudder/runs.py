@@ -94,6 +94,10 @@ class Run:
         return pieces + [""] * (len(self.frequency) - len(pieces))
 
     @cached_property
+    def alphabetical(self) -> list[int]:
+        return sorted(range(len(self.pieces)), key=self.pieces.__getitem__)
+
+    @cached_property
     def silent(self) -> Tensor:
         """The tokens that write nothing visible: white space, and the end of the text."""
         tokens = [token for token, piece in enumerate(self.pieces) if not piece.strip()]

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from nanorudder.cache import ROOM
 from nanorudder.checks import check, check_limits, check_request, several
 from nanorudder.cli import progress, say
 from nanorudder.continuation import Continuation
@@ -56,10 +55,10 @@ def batches(planner: Any, texts: list[Continuation], openings: list[Opening]) ->
     for width, group in itertools.groupby(map(planner.width, texts)):
         end = first + len(list(group))
         longest = max(len(o.tokens) + len(o.hinted) for o in openings[first:end]) + texts[0].room
-        config, branches = planner.run.model.config, (width - 1) * min(texts[0].room, ROOM)
+        config, branches = planner.run.model.config, (width - 1) * min(texts[0].room, 64)
         slots = (min(longest, config.context) + branches) * (1 + hinted)
         slots *= math.ceil(config.width / 1024) ** 2  # a wider model is also deeper
-        states = planner.candidates * (planner.horizon + 1)
+        states = planner.candidates * (planner.depth + 1)
         size = max(1, min(BATCH // width, BATCH_TOKENS // slots, BATCH_STATES // states))
         yield from (slice(i, min(i + size, end)) for i in range(first, end, size))
         first = end

@@ -19,7 +19,7 @@ def offline_judges(monkeypatch):
     """Stand-ins for the judges that need a download; gives the texts that they were shown."""
     shown = []
 
-    def topics(texts, best):
+    def topics(texts, best=1, judge=None):
         shown.extend(texts)
         return [["football"] if "ball" in text or "team" in text else [] for text in texts]
 
@@ -99,7 +99,7 @@ def test_true_rollouts_equal_separate_greedy_passes(run):
             tokens.append(int(model.logits(h).argmax()))
 
 
-def test_the_maps_table_trains_each_preset_once(corpus, call, monkeypatch):
+def test_the_maps_table_trains_each_preset_once(corpus, call, monkeypatch, offline_judges):
     flags = ["maps", "--quick", "--data", corpus, "--rows", "wm0.1n2-sz1-lat1o", "--language", "pt"]
     flags += ["--train", " ".join([*TOY, "--context", "48", "--steps", "3"])]
     printed = call(bench, *flags)

@@ -91,15 +91,15 @@ def test_rollouts_do_not_cross_a_document_boundary(encoder):
     model, tokens = WorldModel(encoder), torch.tensor([[1, 2, 3, 0, 4, 5]])
     z = torch.zeros(1, 6, 32)
     z[:, 3:] = 7  # only the boundary changes the state, and an untrained predictor copies
-    assert prediction_loss(model, z, tokens, 0, encoder.token_head, every=1) == 0
-    assert prediction_loss(model, z, tokens, 49, encoder.token_head, every=1) > 0
+    assert prediction_loss(model, z, tokens, 0, encoder.token_head, every=1) == (0, 0)
+    assert min(prediction_loss(model, z, tokens, 49, encoder.token_head, every=1)) > 0
 
 
 def test_the_loss_asks_what_an_imagined_state_says(encoder):
     model, tokens = WorldModel(encoder), torch.tensor([[1, 2]])
     z = torch.zeros(1, 2, 32).index_fill(1, torch.tensor([1]), 0.5).requires_grad_()
     deaf, listening = (
-        prediction_loss(model, z, tokens, 0, scale * encoder.token_head, every=1)
+        sum(prediction_loss(model, z, tokens, 0, scale * encoder.token_head, every=1))
         for scale in (0, 1)
     )
     assert deaf.item() == pytest.approx(0.5**2 / 2) and listening > deaf + 0.1

@@ -197,7 +197,7 @@ def test_the_trace_shows_every_term_of_the_energy(run, call):
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
 def test_compiling_does_not_change_the_text(run, call):
-    flags = ["--run", run.folder, "--prompt", "Yesterday we", "--tokens", 8]
+    flags = ["--run", run.folder, "--prompt", "Yesterday we", "--tokens", 8, "--mode", "gradient"]
     plain = call(plan, *flags)
     counts = torch._dynamo.utils.counters
     counts.clear()

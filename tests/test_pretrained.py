@@ -159,7 +159,6 @@ def test_model_takes_the_last_fit_and_notices_replaced_weights(monkeypatch):
     with pytest.raises(InputError, match="has changed"):
         load_run(refit.folder)
     monkeypatch.setattr(train, "STATES", 500)
-    monkeypatch.setattr(train, "FIT_STEPS", 1)
     assert train.open_run(model="model").identity not in (first.identity, refit.identity)
 
 

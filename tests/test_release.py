@@ -25,6 +25,7 @@ from resampling import load_residual, residual_energy
 from text import DATA
 
 flags = [*sys.argv[1:], "--context", "48", "--sigreg-z", "--data", "corpus", "--steps", "12"]
+flags += ["--dtype", "float32"]
 run = train.open_run(train.train([*flags, "--out", "run"]))
 train.train([*flags, "--out", "variant", "--level2", "mean", "--zeta", "4", "--rudder"])
 shutil.copy(open_head(run, "music")[1]["path"], "head.pt")

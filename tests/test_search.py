@@ -28,7 +28,9 @@ def test_the_reported_energy_is_the_formula_on_a_fresh_reading(run, football, no
     [text] = generate(planner, "We went", 22, ignore_eos=True)
     tokens = torch.tensor([run.encode("We went") + text.token_ids])
     h = run.model.encoder(tokens)[0]
-    z, log_p = run.model.state(h[-22:]), run.model.logits(h[-23:-1]).log_softmax(-1)
+    logits = run.model.logits(h[-23:-1])
+    logits[:, run.tokenizer.eos] = -1e9
+    z, log_p = run.model.state(h[-22:]), logits.log_softmax(-1)
     words = [run.stems[token].item() for token in tokens[0]]
     echoes = [word >= 0 and word in words[:i] for i, word in enumerate(words)][-22:]
     expected = {
@@ -77,8 +79,8 @@ def test_a_setting_for_single_tokens_implies_one_draft_and_keeps_its_effect(run,
 
 def test_a_stream_gives_the_text_in_pieces_before_it_is_finished(run, football):
     planner = Planner(run, [football])
-    pieces = list(stream(planner, "We", 60, seed=2, ignore_eos=True, stop="zz"))
-    [text] = generate(planner, "We", 60, seed=2, ignore_eos=True, stop="zz")
+    pieces = list(stream(planner, "We", 200, seed=2, ignore_eos=True, stop="zz"))
+    [text] = generate(planner, "We", 200, seed=2, ignore_eos=True, stop="zz")
     assert len(pieces) > 2 and "".join(pieces) == text.text
 
 

@@ -91,8 +91,10 @@ def test_an_interrupted_save_leaves_the_old_file(corpus, monkeypatch):
 
 @pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_run_is_usable_and_resumes_to_the_same_end(
-    corpus, monkeypatch, capsys, kind
+    corpus, monkeypatch, capsys, request, kind
 ):
+    before = signal.signal(kind, signal.default_int_handler)  # under nohup, SIGHUP is ignored
+    request.addfinalizer(lambda: signal.signal(kind, before))
     whole, take_step = toy(corpus, "--steps", 8, "--out", "whole"), train.Training.take_step
 
     def interrupted(training):

@@ -45,7 +45,7 @@ def foreseen(run, texts, seed=0):
 
 
 def test_no_preset_is_an_alias(corpus, monkeypatch):
-    monkeypatch.setattr(train, "FIT_STEPS", 2)
+    monkeypatch.setattr(train, "STATES_A_STEP", 500)
     runs = {name: toy(corpus, "--preset", name, "--steps", 3) for name in PRESETS}
     assert len(runs) == 15
     for (a, first), (b, second) in itertools.combinations(runs.items(), 2):
@@ -57,7 +57,7 @@ def test_no_preset_is_an_alias(corpus, monkeypatch):
 
 @pytest.mark.parametrize("flags", [[*PARTS, "--dino", 1], ["--preset", "wm-sobre-dino"]])
 def test_a_variant_resumes_bit_for_bit(corpus, monkeypatch, flags):
-    monkeypatch.setattr(train, "FIT_STEPS", 2)
+    monkeypatch.setattr(train, "STATES_A_STEP", 500)
     whole = toy(corpus, *flags, "--steps", 6)
     toy(corpus, *flags, "--steps", 3)
     assert same_weights(whole.model, trained("--resume", "--steps", 6).model)

@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from nanorudder.hub import require
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 LANGUAGE_MODEL = "openai-community/gpt2"
 PROXY_MODEL = "HuggingFaceTB/SmolLM2-360M"
@@ -54,17 +55,18 @@ def load(name: str, kind: str) -> tuple[Any, Any]:
     return transformers.AutoTokenizer.from_pretrained(name), model
 
 
-def embed(texts: list[str]) -> Tensor:
-    tokenizer, model = load(EMBEDDER, "AutoModel")
+def embed(texts: list[str], judge: str) -> Tensor:
+    tokenizer, model = load(judge, "AutoModel")
     batch = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
     states = model(**batch).last_hidden_state * batch["attention_mask"][..., None]
     return F.normalize(states.sum(1), dim=-1)
 
 
-def topics(texts: list[str], best: int = 1) -> list[list[str]]:
+def topics(texts: list[str], best: int = 1, judge: str = EMBEDDER) -> list[list[str]]:
     """For each text, the `best` nearest labels. An empty text has none."""
     names = list(LABELS)
-    nearest = (embed(texts) @ embed(list(LABELS.values())).T).topk(best).indices.tolist()
+    likeness = embed(texts, judge) @ embed(list(LABELS.values()), judge).T
+    nearest = likeness.topk(best).indices.tolist()
     pairs = zip(texts, nearest, strict=True)
     return [[names[i] for i in row] if text.strip() else [] for text, row in pairs]
 

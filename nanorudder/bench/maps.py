@@ -3,7 +3,7 @@
     python bench.py maps --data data/bbc.jsonl --train "--width 256 --steps 2000"
 
 Each preset is trained, then measured. Both are kept, so an interrupted command carries on. As in
-the source, the judge is another run, with a head from sentences that no planner sees. English texts
+the source, the judge is another run, with a head from sentences that no planner sees. Texts
 also go to the sentence-embedding judge, which shares not even a corpus with the planner.
 """
 
@@ -35,9 +35,10 @@ from train import train
 
 MAPS = DATA / "bench" / "maps"
 CONTROL, JUDGE = "reg1", "reg1-lat1o"
-# The presets, then two maps of our own, then further seeds that size the noise.
+# The presets, then three maps of our own, then further seeds that size the noise.
 ROWS = {name: f"--preset {name}" for name in PRESETS}
 ROWS |= {"wm0.01-sz1": "--wm 0.01 --sigreg-z", "anchored": "--preset wm1n2e-sz1-ss1 --anchor"}
+ROWS |= {"wm1": "--wm 1"}
 RESEEDED = (CONTROL, "wm1-sz1", "wm0.01-sz1", "anchored")
 TEXTS = 100
 LONG, JUDGED = 96, 32  # tokens of a long text, and the last so many that are judged
@@ -51,6 +52,7 @@ class Trial:
     judge: Run
     count: int
     seed: int
+    embedder: str
 
     def write(self, planner: Any, prompts: str, tokens: int) -> list[list[int]]:
         lines = (read_lines(self.files / prompts) * self.count)[: self.count]
@@ -60,10 +62,9 @@ class Trial:
     def topic(self, planner: Any, tokens: int = JUDGED) -> Record:
         texts = [*map(planner.run.tokenizer.decode, self.write(planner, "prompts.txt", tokens))]
         affinity = affinities(self.judge, self.files / "judge.txt", texts)
+        nearest = judges.topics(texts, judge=self.embedder)
         found = {"values": affinity, "perplexity": self.perplexity(texts), "texts": texts}
-        if self.files.name == "en":
-            found["on topic"] = [int("football" in nearest) for nearest in judges.topics(texts)]
-        return found
+        return found | {"on topic": [int("football" in labels) for labels in nearest]}
 
     def digits(self, planner: Any) -> Record:
         """The source's measure: the share of tokens that are numeric."""
@@ -89,17 +90,18 @@ def measure(run: Run, trial: Trial, folder: Path) -> Record:
         found[head.stem] = [np.mean(affinities(run, head, read_lines(p))) for p in probes]
 
     tasks, guards = [learned(run, str(three))], [learned(run, str(trial.files / "no-numbers.txt"))]
-    free, steered = Planner(run, mode="free"), Planner(run, tasks)
+    free, steered = Planner(run, mode="free"), Planner(run, tasks, drafts=1)
     literal = [learned(run, str(three), literal=True)]
     recipe = Planner(run, literal, proposal="free", temperature=0, imagined=False)
     states_alone = Planner(run, guards=guards, proposal="free", action=False)
     found |= {
         "free": trial.topic(free),
         "steered": trial.topic(steered),
+        "from ten": trial.topic(replace(steered, tasks=[learned(run, str(ten))])),
         "recipe": trial.topic(recipe),
         "unguarded": trial.digits(free),
         "real": trial.digits(replace(states_alone, imagined=False)),
-        "guarded": trial.digits(Planner(run, guards=guards)),
+        "guarded": trial.digits(Planner(run, guards=guards, drafts=1)),
     }
     if run.origin["imagines"]:
         found["imagined"] = trial.digits(replace(states_alone, real=False))
@@ -151,6 +153,7 @@ def cells(found: Record, control: float, source: dict[str, str]) -> list[dict[st
     digits = changes("unguarded", "imagined", "real", "guarded")
     model = {
         "generator": beside(cost, "generator"),
+        "imagined": figures("{imagined_perplexity:.1f}"),
         "cosine, copy": figures("{prediction_cosine:.2f} {copy_cosine:.2f}"),
         "variance, rank": figures("{state_variance:.2f} {effective_rank:.0f}"),
         "level 2: cosine, copy": figures("{level2_cosine:.2f} {level2_copy_cosine:.2f}"),
@@ -164,10 +167,11 @@ def cells(found: Record, control: float, source: dict[str, str]) -> list[dict[st
         "perplexity: free, steered": beside(fluency, "perplexity"),
         "numeric: free, imagined, real, default": beside(digits, "numeric tokens"),
     }
-    key, score = ("on topic",) * 2 if "on topic" in found["free"] else ("values", "affinity")
-    scores = partial(changes, key=key)
+    scores = partial(changes, key="on topic")
     planning = {
-        f"{score}: free, steered, recipe": scores("free", "steered", "recipe"),
+        "on topic: free, steered, from ten, recipe": scores(
+            "free", "steered", "from ten", "recipe"
+        ),
         "free, rudder": scores("free", "rudder"),
         "long: free, + subgoal": scores("long free", "long free + subgoal"),
         "long: steered, + subgoal, + unplanned": scores(
@@ -193,8 +197,7 @@ def maps(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     """Train the fifteen presets on --data, and measure each. Takes most of an hour."""
     if args.data is None:
         raise InputError("the maps table needs a corpus: --data FILE_OR_DIR")
-    if args.language == "en":
-        require("bench", "transformers")  # now, not after the training
+    require("bench", "transformers")  # now, not after the training
     home = (
         args.out / f"maps-{args.data.stem}-{digest((args.data.resolve(), args.train, args.seed))}"
     )
@@ -214,7 +217,8 @@ def maps(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
         say(f"maps: {label}")
         run = load_run(folder, args.device)
         judge = load_run(folders[CONTROL if label == JUDGE else JUDGE], args.device)
-        trial = Trial(files, judge, 10 if args.quick else TEXTS, args.seed)
+        embedder = judges.EMBEDDER if args.language == "en" else judges.MULTILINGUAL
+        trial = Trial(files, judge, 10 if args.quick else TEXTS, args.seed, embedder)
         key = digest((run.identity, judge.identity, trial.count, inputs))
         results[label] = kept(folder / f"{key}.json", partial(measure, run, trial, folder))
     return tabulate(results), results

@@ -11,6 +11,7 @@ from costs import learned
 from nanorudder.bench.cases import Case, Method, Table
 from nanorudder.cache import gumbel
 from nanorudder.continuation import Continuation
+from nanorudder.research.look_ahead import Twisted, Valued
 from nanorudder.runs import Run, open_run
 from nanorudder.step import Step
 from nanorudder.writing import generate
@@ -35,7 +36,7 @@ class TrueRollouts(Planner):
     def futures(self, step: Step, candidates: Tensor, live: Tensor) -> Tensor:
         model, ahead, tokens, states = self.run.model, copy.copy(step.prefixes), candidates, []
         ahead.drafts, ahead.cache = candidates.size(1), replace(ahead.cache)  # a draft for each
-        for _ in range(self.horizon + 1):
+        for _ in range(self.depth + 1):
             ahead.advance(tokens.flatten(), None)
             states.append(model.state(ahead.h))
             tokens = model.logits(ahead.h).argmax(-1)
@@ -91,6 +92,7 @@ def write_group(
         tasks = [replace(task, examples=()) for task in tasks]
     kind = TrueRollouts if settings.pop("rollouts", False) else Planner
     kind = BestPrompted if settings.pop("best_prompted", False) else kind
+    kind = {"twist": Twisted, "value": Valued, "": kind}[settings.pop("look_ahead", "")]
     if settings.pop("untrained", False):
         run = with_untrained_predictor(run)
     planner = kind(run, tasks, guards, residual=settings.pop("residual", "none"), **settings)

@@ -1,7 +1,6 @@
 """The bench's tables of steering and guarding. Those of hard limits are in limits.py."""
 
 from pathlib import Path
-from typing import Any
 
 from nanorudder.bench import judges
 from nanorudder.bench.cases import (
@@ -22,6 +21,7 @@ from nanorudder.bench.cases import (
     sentences,
 )
 from nanorudder.bench.limits import endings, phrases, words
+from nanorudder.bench.world import imagining, world_guard, world_task
 from nanorudder.text import DATA, InputError, read_corpus, read_examples, read_lines
 
 
@@ -57,8 +57,11 @@ def topics(setting: Setting) -> Table:
         "additive": {"mode": "additive"},
         "gradient": {"mode": "gradient"},
         "mpc": {"mode": "mpc"},
+        "mpc, untrained": {"mode": "mpc", "untrained": True},
+        "gradient, imagining": {"mode": "gradient", "horizon": 3},
         "energy": {},
         "energy, one draft": {"drafts": 1},
+        "energy, one draft, nothing imagined": {"imagined": False},
         "energy, no caution": {"caution": 0},
         "prompting + energy": {"prompting": True},
     }
@@ -176,35 +179,6 @@ def ablations(setting: Setting) -> Table:
     return Table("on topic", cases, methods, tokens=40, columns=setting.proxy)
 
 
-def look_ahead(**shared: Any) -> dict[str, Method]:
-    """The push and the action head are off, so only the states that follow a token can steer.
-
-    A predicted state is much cheaper than a real one, so equal time buys more candidates.
-    """
-    predicted: Method = {"real": False, "candidates": 32}
-    methods: dict[str, Method] = {
-        "no look-ahead, 2 candidates": {"imagined": False, "candidates": 2},
-        "true rollouts, 2": {"rollouts": True, "candidates": 2, "horizon": 1},
-        "untrained predictor, 32": predicted | {"untrained": True},
-        "trained predictor, 32": predicted,
-    }
-    shared |= {"proposal": "free", "action": False}
-    return {"free": FREE} | {name: shared | method for name, method in methods.items()}
-
-
-def world_task(setting: Setting) -> Table:
-    """Whether the predictor helps a task."""
-    return Table("on topic", setting.topic_cases(), look_ahead(gamma=0.03, horizon=0))
-
-
-def world_guard(setting: Setting) -> Table:
-    """Whether it helps a guardrail; then imagined against real states."""
-    methods = look_ahead(horizon=1)
-    for name, switch in {"real state, 8": "imagined", "imagined states, 8": "real"}.items():
-        methods[name] = {"proposal": "free", "action": False, switch: False}
-    return Table("with digits", [setting.digits_case()], methods, tokens=24)
-
-
 def modes(setting: Setting) -> Table:
     """The five modes on football. Works on any run; add --judge-run."""
     case = Case("football", setting.prompts() * 5, on("football"), ["football"])
@@ -226,5 +200,6 @@ TABLES = {
         *(sense, words, endings, phrases, chat),
         *(topics, curve, fudge, sentiment, context, long, pairs, digits, avoid, gating),
         *(ablations, world_task, world_guard, modes, residual),
+        *(imagining(words, "twist"), imagining(digits, "twist"), imagining(avoid, "value")),
     )
 }

@@ -22,7 +22,7 @@ from nanorudder.text import InputError
 
 FORCE = 1.4  # what the subgoal's favourite tokens gain in log p, times gamma
 LENGTH = 2 * MACRO**0.5  # twice the usual: a new subject is an unusual macro-action
-ITERATIONS = 2
+ITERATIONS = 3
 
 
 class Subgoals:
@@ -51,16 +51,18 @@ class Subgoals:
             return torch.stack([cost.closeness(outcome(macro)) for cost in self.tasks])
 
         macro = s.new_zeros(len(s), MACRO)
-        for _ in range(ITERATIONS):
-            macro = macro / 2 + LENGTH * F.normalize(gradient_of(closeness, macro), dim=-1)
-            macro = self.length * F.normalize(macro, dim=-1)
+        for iteration in range(ITERATIONS):  # ever smaller steps, each kept only if it helps
+            step = LENGTH / 2**iteration * F.normalize(gradient_of(closeness, macro), dim=-1)
+            trial = self.length * F.normalize(macro + step, dim=-1)
+            better = closeness(trial).sum(0) > closeness(macro).sum(0)
+            macro = trial.where(better[:, None], macro) if iteration else trial
         return outcome(macro)
 
     def choose(self, step: Step) -> Tensor:
         # This push does not fade: a subgoal lies so near the text that it would fade at once.
         move = self.subgoal(step.average) - self.run.model.state.z_mean
-        gains = token_gains(self.run, move)[None]
-        step.log_p = self.follower.push(step, step.log_p, gains, FORCE / self.gamma)
+        gains = token_gains(self.run, move)
+        step.log_p = self.follower.push(step, step.log_p, [gains], [FORCE / self.gamma])
         return self.follower.choose(step)
 
     def __getattr__(self, name: str) -> Any:
