@@ -35,6 +35,7 @@ from nanorudder.text import InputError, read_texts, tidy
 from wm import Head
 
 TARGET = 0.65  # closeness at which a task is done: higher is surer of the topic, and less fluent
+CLEAR = 3.5  # a noisy head asks for more: this many standard deviations of ordinary text, up to 1
 MARGIN = 0.4  # ordinary text scatters around zero; without a margin a guardrail would push on it
 DREAMS = 30  # continuations, shared between the examples and the counter-examples
 DREAM_TOKENS = 32
@@ -264,6 +265,11 @@ def open_head(
     return restore(run, saved["weights"], saved["hidden"]), saved
 
 
+def target_of(run: Run, closeness: Closeness) -> float:
+    scatter = closeness(run.model.state(run.background)).std().item()
+    return min(1, max(TARGET, CLEAR * scatter))
+
+
 @torch.inference_mode(False)  # steering takes gradients, even if the caller takes none
 def learned(
     run: Run, name: str | Sequence[str], hidden: int = 0, literal: bool = False, weight: float = 1.0
@@ -271,7 +277,7 @@ def learned(
     """The cost of a sentence file, or of a list of its lines. `literal` skips the dreams."""
     check(weight=weight)
     head, saved = open_head(run, name, hidden, dreams=0 if literal else DREAMS)
-    cost = Cost(saved["name"], head, weight=weight)
+    cost = Cost(saved["name"], head, target=target_of(run, head), weight=weight)
     if literal:
         return replace(cost, closeness=lambda z: head.logit(z).sigmoid(), target=1, margin=0)
     narrow, examples = restore(run, saved["narrow"], saved["hidden"]), saved.get("examples", ())
@@ -293,7 +299,8 @@ def heading(run: Run, sentence: str, weight: float = 1.0) -> Cost:
 
     scale = (cosine(own).mean() + cosine(states).mean()) / 2
     actions = fit_action_head(run, [text], [], token_gains(run, goal))
-    return Cost(sentence, lambda z: cosine(z) / scale, actions, weight=weight, examples=[text])
+    cost = Cost(sentence, lambda z: cosine(z) / scale, actions, weight=weight, examples=[text])
+    return replace(cost, target=target_of(run, cost.closeness))
 
 
 # ---------------------------------------------------------------------------------------------
