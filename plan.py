@@ -389,7 +389,7 @@ def mpc(planner: Planner, step: Step) -> Tensor:
 
 
 def descend(
-    planner: Planner, step: Step, log_q: Tensor, route: Tensor, size: int = 256, iterations: int = 2
+    planner: Planner, step: Step, log_q: Tensor, route: Tensor, size: int = 256, iterations: int = 1
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Improve a route (R, S, C). Gives it, its tilt of log q, and its energy at each iteration.
 
@@ -426,7 +426,7 @@ def descend(
 
     energy, direction = follow(route)
     energies, rate = [energy], torch.full_like(route[:, :1, :1], 0.7)
-    for _ in range(iterations):  # few, because each search starts from what the last one left
+    for _ in range(iterations):  # one is enough, since it starts from what the last step left
         trial = route + rate * direction
         energy, trial_direction = follow(trial)
         better = (energy < energies[-1])[:, None, None]

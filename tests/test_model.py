@@ -1,5 +1,6 @@
 import copy
 import random
+import shutil
 
 import pytest
 import torch
@@ -142,3 +143,35 @@ def test_drafts_that_share_a_cache_row_equal_separate_passes(encoder, monkeypatc
             texts = [texts[row] for row in rows]
         expected = torch.stack([last_state(encoder, text) for text in texts])
         torch.testing.assert_close(prefixes.h, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_packed_encoder_gives_the_same_states(encoder, dtype):
+    for parameter in encoder.parameters():
+        parameter.copy_(parameter.bfloat16() * (1 + torch.rand(parameter.size(-1)).round()))
+    encoder.embedding[1] /= 512  # so short that the norm's epsilon counts
+    packed, tokens = copy.deepcopy(encoder).to(dtype), torch.tensor([[1, 2, 3]])
+    fast.pack_encoder(packed)
+    tolerance = 1e-4 if dtype == torch.float32 else 0.15
+    torch.testing.assert_close(packed(tokens), encoder(tokens), atol=tolerance, rtol=0)
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
+def test_a_compiled_packed_encoder_gives_the_same_state(encoder):
+    compiled, states = copy.deepcopy(encoder), []
+    fast.pack_encoder(compiled)
+    fast.compile_blocks(compiled)
+    for each in (encoder, compiled):
+        prefixes = Prefixes(each, [[1, 2, 3]], 1)
+        prefixes.append(torch.tensor([4]))
+        states.append(prefixes.h)
+    torch.testing.assert_close(*states, atol=1e-4, rtol=0)
+
+
+def test_samples_follow_the_models_distribution(encoder):
+    model = WorldModel(encoder)
+    [(tokens, _)] = cache.sample(model, [[1]] * 4000, 1, seed=0, temperature=8, forbid=[0, 49])
+    logits = model.logits(last_state(encoder, [1])).index_fill(0, torch.tensor([0, 49]), -torch.inf)
+    shares = torch.bincount(tokens, minlength=50) / 4000
+    assert shares[0] == shares[49] == 0
+    torch.testing.assert_close(shares, (logits / 8).softmax(-1), atol=0.025, rtol=0)

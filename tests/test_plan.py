@@ -58,7 +58,7 @@ def test_steering_raises_an_independent_measure_of_the_topic(run, football, mode
 )
 def test_a_heading_steers(run, text):
     task = heading(run, text)
-    free, steered = (generate(Planner(run, tasks), PROMPTS, 24) for tasks in ([], [task]))
+    free, steered = (generate(Planner(run, tasks), PROMPTS, 40) for tasks in ([], [task]))
     assert share(steered, COOKING) > share(free, COOKING) + 0.3
 
 
@@ -192,7 +192,11 @@ def test_the_trace_shows_every_term_of_the_energy(run, call):
     out = call(plan, "--run", run.folder, "--prompt", "We", "--tokens", 2, "--trace", "--drafts", 1)
     assert out.count("  > ") == out.count("surprise") == out.count("then came") == 2
     assert out.count("imagines '") == 2 * 8
-    assert all(term in out for term in ("task", "guardrail", "implausibility", "planned"))
+    tried = [dict(re.findall(r"(\w+) ([+-]\d\.\d\d)", line)) for line in out.splitlines()[2:10]]
+    sums = [sum(map(float, terms.values())) if terms else 99 for terms in tried]
+    assert out.splitlines()[2 + sums.index(min(sums))].startswith("  > ")
+    assert {"task", "guardrail", "implausibility", "noise"} <= set(tried[0])
+    assert float(tried[0]["implausibility"]) > 0
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")

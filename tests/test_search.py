@@ -15,6 +15,8 @@ from test_plan import COOKING, FOOTBALL, NUMBER_PROMPTS, PROMPTS, ids, share
 
 import plan
 from nanorudder import Cost, Planner, generate, learned, stream, writing
+from nanorudder.bench import methods
+from nanorudder.research.look_ahead import Twisted, Valued
 from nanorudder.text import InputError
 
 
@@ -75,6 +77,26 @@ def test_a_setting_for_single_tokens_implies_one_draft_and_keeps_its_effect(run,
     assert ids(planner, PROMPTS[:6]) != ids(Planner(run, [football], drafts=1), PROMPTS[:6])
     with pytest.raises(InputError, match="--drafts 1"):
         Planner(run, [football], drafts=4, **setting)
+
+
+def test_the_push_imagines_only_with_a_horizon(run, football):
+    untrained = methods.with_untrained_predictor(run)
+    opaque = replace(football, closeness=lambda z: football.closeness(z))  # not known to be linear
+    plain = ids(Planner(run, [football], mode="gradient"))
+    assert ids(Planner(untrained, [football], mode="gradient")) == plain
+    assert ids(Planner(run, [opaque], mode="gradient")) == plain
+    ahead = [Planner(each, [football], mode="gradient", horizon=3) for each in (run, untrained)]
+    assert ids(ahead[0], PROMPTS[:6]) != ids(ahead[1], PROMPTS[:6])
+
+
+@pytest.mark.parametrize("kind", [Twisted, Valued])
+def test_a_search_that_looks_ahead_depends_on_the_predictor(run, football, no_numbers, kind):
+    trained, untrained = (
+        generate(kind(each, [football], [no_numbers]), PROMPTS[:4], 16, require="river")
+        for each in (run, methods.with_untrained_predictor(run))
+    )
+    assert all(text.satisfied for text in trained)
+    assert [text.text for text in trained] != [text.text for text in untrained]
 
 
 def test_a_stream_gives_the_text_in_pieces_before_it_is_finished(run, football):

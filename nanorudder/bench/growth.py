@@ -24,7 +24,8 @@ def growth(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
     hanzi, zipf = [*map(chr, range(0x4E00, 0x5A00))], [1 / rank for rank in range(1, 3073)]
 
     def write(bans: list[str], tokens: int, prompt: str = "We") -> None:
-        generate(Planner(run, mode="free"), prompt, tokens, ban=bans, ignore_eos=True, watch=id)
+        free = Planner(run, mode="free")
+        generate(free, prompt, tokens, ban=bans, ignore_eos=True, watch=lambda step: None)
 
     def paint(characters: int) -> None:
         text = prose[:characters]

@@ -30,6 +30,7 @@ from nanorudder.bench.figures import (
     summarise,
 )
 from nanorudder.bench.growth import growth
+from nanorudder.bench.inside import processor
 from nanorudder.bench.maps import maps
 from nanorudder.bench.methods import write_cases
 from nanorudder.bench.partition import joint_perplexity
@@ -125,7 +126,9 @@ def joint(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
     return markdown(list(figures), [[f"{value:.4g}" for value in figures.values()]]), figures
 
 
-OTHER_TABLES = {table.__name__: table for table in (judge, joint, speed, scaling, growth)}
+OTHER_TABLES = {
+    table.__name__: table for table in (judge, joint, speed, scaling, growth, processor)
+}
 
 
 def run_table(name: str, args: argparse.Namespace) -> tuple[str, Record]:
