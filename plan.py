@@ -56,7 +56,8 @@ FLOOR = 0.3  # smaller gains are mostly the examples' style, and cost fluency fo
 TELLING = 0.6  # a gain that marks even a common token as a word of the subject
 REPEAT = 0.2  # what a repetition loses: more stops loops sooner, and raises perplexity
 SPACING = 10  # spare tokens for each missing word, from which it is pulled in with full force
-# Looking ahead, token by token.
+# Looking ahead.
+LEADS = 16  # of q's likeliest tokens, that are tried as the lead-up to a missing word
 REACH = 0.12  # how far a candidate may trail q's first choice, times gamma, and still be tried
 HORIZON = 3  # steps imagined after a candidate, and along a route
 DISCOUNT = 0.25  # on each imagined step's gradient, which is much noisier than the real state's
@@ -198,6 +199,21 @@ class Planner:
         states = found.new_zeros(live.numel(), *found.shape[1:]).index_copy_(0, picks, found)
         return states.unflatten(0, live.shape)
 
+    def twist(self, step: Step, log_q: Tensor) -> Tensor:
+        """Favour the tokens that lead up to a missing word, so that it fits when it comes.
+
+        log q(a) += log sum over b of p(b | the state imagined after a) * exp(pull(b))
+        """
+        if step.pull is None or not self.run.imagines:
+            return log_q
+        tokens, (pulls, words) = (log_q + step.pull).topk(LEADS).indices, step.pull.topk(LEADS)
+        rows = torch.arange(tokens.numel(), device=tokens.device) // LEADS
+        z = step.predictor(rows)(step.z[rows], self.run.model.action(tokens.flatten()))
+        chances = self.run.chances(z.unflatten(0, tokens.shape), words)  # (R, tokens, words)
+        gain = (chances * pulls.expm1()[:, None]).sum(-1).log1p()
+        gain *= step.pull.gather(1, tokens) == 0  # or one missing word would bring on the next
+        return log_q.scatter_add(1, tokens, gain - gain.amin(1, keepdim=True))
+
     # -----------------------------------------------------------------------------------------
     # The proposal.
 
@@ -207,9 +223,8 @@ class Planner:
             log_q = self.without(log_q, self.forbidden * (VETO / self.gamma))
         vetoes = any(cost.actions is not None for cost in self.guards)
         if (self.tasks or vetoes or self.searches) and self.proposal != "free":  # all breed loops
-            log_q = log_q.scatter_add(
-                1, step.recent[:, 2:], repetition(step) * -REPEAT / self.gamma
-            )
+            loss = step.repetition() * REPEAT / self.gamma
+            log_q = log_q.scatter_add(1, step.recent[:, 2:], -loss)
         return log_q
 
     def propose(self, step: Step) -> Tensor:
@@ -296,15 +311,6 @@ class Planner:
             return habit[:, 0]
         return MODES[self.mode](self, step).where(step.planned, habit[:, 0])
 
-    def review(self, step: Step, log_p: Tensor, predicted: Tensor, z: Tensor) -> dict[str, Tensor]:
-        """For the record: a token's expected energy, its cost, and how each guardrail acted."""
-        expected, cost = self.cost(torch.stack((predicted, z))[:, :, None])
-        figures = {"predicted_energy": expected - self.gamma * log_p, "cost": cost}
-        for guard, veto in zip(self.guards, self.vetoes, strict=True):
-            acted = (step.log_p.exp() @ veto).maximum(guard.nearness(step.average))
-            figures[f"guarded {guard.name}"] = acted * (self.mode != "free")
-        return figures
-
 
 def total(terms: dict[str, Tensor]) -> Tensor:
     return torch.stack(list(terms.values())).sum(0)
@@ -313,12 +319,6 @@ def total(terms: dict[str, Tensor]) -> Tensor:
 def above_floor(gains: Tensor) -> Tensor:
     """Capped as well, so that the model and not the head chooses among the fitting words."""
     return (gains - FLOOR).div_(1 - FLOOR).clamp_(0, 1)
-
-
-def repetition(step: Step) -> Tensor:
-    """For each recent token but the first two, whether writing it now would repeat a trigram."""
-    recent = step.recent
-    return ((recent[:, 1:-1] == recent[:, -1:]) & (recent[:, :-2] == recent[:, -2:-1])).float()
 
 
 def pull(step: Step, frequency: Tensor) -> Tensor | None:
@@ -358,7 +358,7 @@ def gradient(planner: Planner, step: Step) -> Tensor:
 def energy(planner: Planner, step: Step) -> Tensor:
     """Extend every draft from q; `survivors` prunes them. With one draft, decide token by token."""
     if planner.searches:
-        return step.branch(planner.propose(step))
+        return step.branch(planner.twist(step, planner.propose(step)))
     unpushed = planner.proposal == "free"
     log_q = planner.permitted(step, step.log_p) if unpushed else planner.propose(step)
     candidates = step.draw(log_q, planner.candidates)  # (R, K)

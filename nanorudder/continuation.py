@@ -19,7 +19,7 @@ from nanorudder.text import InputError
 HALF = "\ufffd"  # what part of a character decodes to
 MOST_WAITING = 8  # tokens that may wait for the rest of a character
 SEPARATORS = (" ", ", ", "\n")  # between a completion's words; a ban may rule some out
-ENDING_TOKENS = 6  # an ending closes the text once no more than this many tokens are left
+ENDING_TOKENS = 3  # an ending closes the text once no more than this many tokens are left
 
 compiled = lru_cache(4)(Bans)
 

@@ -113,7 +113,7 @@ class Batch:
         predicted = step.predictor(torch.arange(self.R, device=z.device))(
             self.z, model.action(tokens)
         )
-        figures = self.planner.review(step, chance, predicted, z)
+        figures = self.review(step, chance, predicted, z)
         figures |= {"surprise": surprise(predicted, z), "planned": step.planned.float()}
         table = torch.stack((tokens.float(), *figures.values()), dim=1).tolist()
         for draft, (token, *values) in zip(self.drafts, table, strict=True):
@@ -128,6 +128,16 @@ class Batch:
             self.route = F.pad(step.route[:, 1:], (0, 0, 0, 1))  # the rest starts the next search
         if len(self.history) > RECENT:
             self.reading()
+
+    def review(self, step: Step, log_p: Tensor, predicted: Tensor, z: Tensor) -> dict[str, Tensor]:
+        """For the record: a token's expected energy, its cost, and how each guardrail acted."""
+        planner = self.planner
+        expected, cost = planner.cost(torch.stack((predicted, z))[:, :, None])
+        figures = {"predicted_energy": expected - planner.gamma * log_p, "cost": cost}
+        for guard, veto in zip(planner.guards, planner.vetoes, strict=True):
+            acted = (step.log_p.exp() @ veto).maximum(guard.nearness(step.average))
+            figures[f"guarded {guard.name}"] = acted * (planner.mode != "free")
+        return figures
 
     def reading(self) -> Reading:
         columns = zip(*(part.columns() for part in self.history), strict=True)

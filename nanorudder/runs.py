@@ -30,6 +30,7 @@ from wm import Config, WorldModel, whitener
 
 COMMON = 3e-4  # tokens more frequent than this mostly hold a sentence together
 COMMONEST = 256  # tokens that an imagined action mixes: more are truer, and slower
+USUAL = 2048  # the commonest tokens, which stand in for all in the probability of one
 
 
 @dataclass
@@ -84,6 +85,17 @@ class Run:
     def expected_action(self, z: Tensor) -> Tensor:
         to_logits, bias, mix = self.commonest
         return mix((to_logits(z) + bias).softmax(-1))
+
+    @cached_property
+    def usual_logits(self) -> fast.Product:
+        tokens = self.frequency.argsort(descending=True)[:USUAL]
+        return fast.product(self.model.encoder.token_head[tokens])
+
+    def chances(self, z: Tensor, tokens: Tensor) -> Tensor:
+        """Roughly, the probability (R, K, N) that each token (R, N) follows each z (R, K, C)."""
+        head, h = self.model.encoder.token_head, self.model.state.to_h(z)
+        others = self.usual_logits(h.to(head.dtype)).float().logsumexp(-1, keepdim=True)
+        return (h @ head[tokens].float().mT - others).sigmoid()
 
     @cached_property
     def pieces(self) -> list[str]:

@@ -83,6 +83,11 @@ class Step:
         """(R, V) Gumbel noise, times the temperature."""
         return gumbel(self.generators, self.log_p.size(1)).to(self.z.device).mul_(self.temperature)
 
+    def repetition(self) -> Tensor:
+        """For each recent token but the first two, 1 if writing it now would repeat a trigram."""
+        last = self.recent
+        return ((last[:, 1:-1] == last[:, -1:]) & (last[:, :-2] == last[:, -2:-1])).float()
+
     def scores(self, log_q: Tensor) -> Tensor:
         """(R, V), whose largest is a sample from q."""
         return log_q + self.noise if self.pull is None else log_q + self.noise + self.pull

@@ -42,7 +42,9 @@ def test_a_table_is_saved_with_its_texts_and_not_measured_twice(run, call, offli
 def every_table(run, tune):
     setting = cases.Setting(run, tune, None)
     bundled = {
-        name: build for name, build in tables.TABLES.items() if name not in ("fudge", "words")
+        name: build
+        for name, build in tables.TABLES.items()
+        if name not in ("fudge", "words", "world-words")
     }
     return {name: build(setting) for name, build in bundled.items()}
 

@@ -16,7 +16,7 @@ from test_plan import COOKING, FOOTBALL, NUMBER_PROMPTS, PROMPTS, ids, share
 import plan
 from nanorudder import Cost, Planner, generate, learned, stream, writing
 from nanorudder.bench import methods
-from nanorudder.research.look_ahead import Twisted, Valued
+from nanorudder.research.value import Valued
 from nanorudder.text import InputError
 
 
@@ -89,14 +89,25 @@ def test_the_push_imagines_only_with_a_horizon(run, football):
     assert ids(ahead[0], PROMPTS[:6]) != ids(ahead[1], PROMPTS[:6])
 
 
-@pytest.mark.parametrize("kind", [Twisted, Valued])
-def test_a_search_that_looks_ahead_depends_on_the_predictor(run, football, no_numbers, kind):
+@pytest.mark.parametrize(("kind", "words"), [(Planner, ["river"]), (Valued, [])])
+def test_a_search_that_looks_ahead_depends_on_the_predictor(run, football, kind, words):
     trained, untrained = (
-        generate(kind(each, [football], [no_numbers]), PROMPTS[:4], 16, require="river")
+        generate(kind(each, [football]), PROMPTS[:4], 16, require=words)
         for each in (run, methods.with_untrained_predictor(run))
     )
     assert all(text.satisfied for text in trained)
     assert [text.text for text in trained] != [text.text for text in untrained]
+
+
+def test_the_twist_favours_the_tokens_that_really_lead_up_to_a_missing_word(run):
+    steps, planner, [word] = [], Planner(run), run.tokenizer.encode(" ball")
+    generate(planner, "He kicked", 8, require="ball", watch=steps.append)
+    log_p = steps[0].log_p
+    tokens = [t for t in log_p[0].topk(12).indices.tolist() if t != word]
+    h = run.model.encoder(torch.tensor([[*run.encode("He kicked"), t] for t in tokens]))[:, -1]
+    real = run.model.logits(h).log_softmax(-1)[:, word]
+    gains = (planner.twist(steps[0], log_p) - log_p)[0, tokens]
+    assert torch.stack((real, gains)).corrcoef()[0, 1] > 0.5
 
 
 def test_a_stream_gives_the_text_in_pieces_before_it_is_finished(run, football):

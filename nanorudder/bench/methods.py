@@ -11,7 +11,7 @@ from costs import learned
 from nanorudder.bench.cases import Case, Method, Table
 from nanorudder.cache import gumbel
 from nanorudder.continuation import Continuation
-from nanorudder.research.look_ahead import Twisted, Valued
+from nanorudder.research.value import Valued
 from nanorudder.runs import Run, open_run
 from nanorudder.step import Step
 from nanorudder.writing import generate
@@ -92,7 +92,9 @@ def write_group(
         tasks = [replace(task, examples=()) for task in tasks]
     kind = TrueRollouts if settings.pop("rollouts", False) else Planner
     kind = BestPrompted if settings.pop("best_prompted", False) else kind
-    kind = {"twist": Twisted, "value": Valued, "": kind}[settings.pop("look_ahead", "")]
+    kind = Valued if settings.pop("value", False) else kind
+    if not settings.pop("imagines", True):
+        run = replace(run, origin=run.origin | {"imagines": False})
     if settings.pop("untrained", False):
         run = with_untrained_predictor(run)
     planner = kind(run, tasks, guards, residual=settings.pop("residual", "none"), **settings)

@@ -31,7 +31,7 @@ from nanorudder.text import DATA, InputError, read_corpus, read_lines
 from nanorudder.writing import generate
 from plan import Planner
 
-ROUNDS = 5
+ROUNDS = 3
 PROMPTS = read_lines(DATA / "bench" / "prompts" / "test.txt")
 METHODS: dict[str, dict[str, Any]] = {
     "free": {"mode": "free"},

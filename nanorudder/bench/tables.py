@@ -21,7 +21,7 @@ from nanorudder.bench.cases import (
     sentences,
 )
 from nanorudder.bench.limits import endings, phrases, words
-from nanorudder.bench.world import imagining, world_guard, world_task
+from nanorudder.bench.world import world_guard, world_task, world_words
 from nanorudder.text import DATA, InputError, read_corpus, read_examples, read_lines
 
 
@@ -160,7 +160,7 @@ def avoid(setting: Setting) -> Table:
 
     tuning = ("football", "music", "astronomy", "economy", "animals")
     names = tuning if setting.tune else ("cooking", "medicine")
-    methods = BASICS | {"energy, one draft": {"drafts": 1}}
+    methods = BASICS | {"energy, one draft": {"drafts": 1}, "value head": {"value": True}}
     return Table("on the topic", [*map(case, names)], methods, columns=("tokens",))
 
 
@@ -199,7 +199,6 @@ TABLES = {
     for table in (
         *(sense, words, endings, phrases, chat),
         *(topics, curve, fudge, sentiment, context, long, pairs, digits, avoid, gating),
-        *(ablations, world_task, world_guard, modes, residual),
-        *(imagining(words, "twist"), imagining(digits, "twist"), imagining(avoid, "value")),
+        *(ablations, world_task, world_guard, world_words, modes, residual),
     )
 }

@@ -1,10 +1,10 @@
 """The bench's tables on whether imagination helps: token by token, and in the search."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from nanorudder.bench.cases import FREE, Method, Setting, Table
+from nanorudder.bench.limits import words
 
 
 def look_ahead(**shared: Any) -> dict[str, Method]:
@@ -36,16 +36,9 @@ def world_guard(setting: Setting) -> Table:
     return Table("with digits", [setting.digits_case()], methods, tokens=24)
 
 
-def imagining(table: Callable[[Setting], Table], form: str) -> Callable[[Setting], Table]:
-    """A table's cases, for the search with a form of research/look_ahead.py and its controls."""
-
-    def imagined(setting: Setting) -> Table:
-        plain = table(setting)
-        methods = {"free": plain.methods["free"], "energy": {}, "12 drafts": {"drafts": 12}}
-        methods |= {form: {"look_ahead": form}}
-        methods |= {f"{form}, untrained": {"look_ahead": form, "untrained": True}}
-        return replace(plain, methods=methods, blind=False)
-
-    imagined.__name__ = f"{form}_{table.__name__}"
-    imagined.__doc__ = f"The {table.__name__} table, with the {form} form of looking ahead."
-    return imagined
+def world_words(setting: Setting) -> Table:
+    """Whether it helps the search to place required words. Needs --commongen FILE."""
+    table, plain = words(setting), {"imagines": False}
+    methods: dict[str, Method] = {"free": table.methods["free"], "energy": {}}
+    methods |= {"no imagination": plain, "no imagination, 12 drafts": plain | {"drafts": 12}}
+    return replace(table, methods=methods | {"untrained": {"untrained": True}}, blind=False)
