@@ -185,7 +185,7 @@ def main() -> None:
     add("--data", type=Path, help="maps: the corpus")
     add("--language", choices=("en", "pt"), default="en", help="maps: of prompts and sentences")
     add("--train", default="", metavar="FLAGS", help='maps: for train.py, such as "--steps 2000"')
-    add("--gguf", nargs=2, metavar="FILE", help="speed: float32 and bfloat16 files for llama-bench")
+    add("--gguf", nargs=2, metavar="FILE", help="speed: for llama-bench, beside each format")
     add("--compile", action="store_true", help="speed: also time the compiled encoder")
     args = parser.parse_args()
     if unknown := set(args.tables) - set(every):

@@ -79,7 +79,7 @@ def llama_cpp(gguf: Path, tokens: int, seed: int) -> float:
 def timers(run: Run, batch: int, tokens: int, args: argparse.Namespace) -> dict[str, Timer]:
     found = {"transformers.generate": transformers_timer(run, batch, tokens)}
     for name, settings in METHODS.items():
-        if batch > 1 and name == "energy":  # its drafts are a batch already
+        if batch > 1 and name in ("energy", "mpc"):  # their drafts and routes are batches already
             continue
         planner = Planner(run, [learned(run, "football")], **settings)
         generate(planner, PROMPTS[:batch], 2)  # what is worked out only once is not timed
@@ -118,7 +118,7 @@ def speed(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
     runs = {dtype: load_run(run.folder, args.device, dtype) for dtype in ("float32", "bfloat16")}
     columns: dict[str, dict[str, float]] = {}
     dtypes = list(runs) if has_bfloat16(run.device) else ["float32"]
-    for (batch, tokens), dtype in product(((1, 96), (32, 24)), dtypes):
+    for (batch, tokens), dtype in product(((1, 64), (32, 24)), dtypes):
         peers = timers(runs[dtype], batch, 8 if args.quick else tokens, args)
         seeds = progress(range(ROUNDS), ROUNDS, f"timing {dtype}, batch {batch}")
         rounds = [{name: timer(seed) for name, timer in peers.items()} for seed in seeds]

@@ -160,7 +160,8 @@ def avoid(setting: Setting) -> Table:
 
     tuning = ("football", "music", "astronomy", "economy", "animals")
     names = tuning if setting.tune else ("cooking", "medicine")
-    methods = BASICS | {"energy, one draft": {"drafts": 1}, "value head": {"value": True}}
+    methods = BASICS | {"energy, one draft": {"drafts": 1}}
+    methods |= {"value head": {"value": True}}
     return Table("on the topic", [*map(case, names)], methods, columns=("tokens",))
 
 
