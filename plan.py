@@ -459,7 +459,7 @@ def main() -> None:
     add("--caution", type=float, help="how much a push sharpens the sampling")
     add("--no-action", dest="action", action="store_false", help="no costs on the token itself")
     add("--residual", metavar="FILE", help="a residual energy, or 'none' (default: the run's)")
-    add("--compile", action="store_true", help="slower to start, then faster; needs a C++ compiler")
+    add("--compile", action="store_true", help="compile single-token steps; needs a C++ compiler")
     add = parser.add_argument_group("token by token (each implies --drafts 1)").add_argument
     add("--candidates", type=int, help="tokens that the energy mode tries")
     add("--horizon", type=int, help="imagined steps (default: 3, and none in the push)")
