@@ -2,9 +2,9 @@
 
     python bench.py maps --data data/bbc.jsonl --train "--width 256 --steps 2000"
 
-Each preset is trained, then measured. Both are kept, so an interrupted command carries on. As in
-the source, the judge is another run, with a head from sentences that no planner sees. Texts
-also go to the sentence-embedding judge, which shares not even a corpus with the planner.
+Each preset is trained, then measured. Both are kept, so an interrupted command carries on. One judge
+is another run, with a head from sentences that no planner sees. The other is the sentence-embedding
+judge, which shares not even a corpus with the planner.
 """
 
 import argparse

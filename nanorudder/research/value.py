@@ -1,6 +1,6 @@
 """A value head for the search over drafts: what the world model expects a draft to cost later.
 
-It has shown no gain (docs/results.md), so plan.py does without it.
+It has shown no gain, so plan.py does without it.
 """
 
 from functools import cached_property
