@@ -108,7 +108,8 @@ def world_loss(
 def joint_loss(model: WorldModel, windows: Tensor, eos: int, args: argparse.Namespace) -> Tensor:
     tokens, following = windows[:, :-1], windows[:, 1:]  # (B, T)
     # Only the products are rounded; weights, states and losses stay in float32.
-    with torch.autocast(windows.device.type, torch.bfloat16, args.dtype == "bfloat16"):
+    rounded = args.dtype == "bfloat16"  # torch 2.8 can cache a weight's cast without its gradient
+    with torch.autocast(windows.device.type, torch.bfloat16, rounded, cache_enabled=False):
         h = model.encoder(tokens)
         logits = model.logits(h)
     loss = F.cross_entropy(logits.flatten(0, 1), following.flatten())

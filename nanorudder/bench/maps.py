@@ -2,8 +2,8 @@
 
     python bench.py maps --data data/bbc.jsonl --train "--width 256 --steps 2000"
 
-Each preset is trained, then measured. Both are kept, so an interrupted command carries on. One judge
-is another run, with a head from sentences that no planner sees. The other is the sentence-embedding
+Each preset is trained, then measured. Both are kept, so an interrupted command carries on. One
+judge is another run, with a head from sentences that no planner sees. The other is the embedding
 judge, which shares not even a corpus with the planner.
 """
 
