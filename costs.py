@@ -277,11 +277,12 @@ def learned(
     """The cost of a sentence file, or of a list of its lines. `literal` skips the dreams."""
     check(weight=weight)
     head, saved = open_head(run, name, hidden, dreams=0 if literal else DREAMS)
-    cost = Cost(saved["name"], head, target=target_of(run, head), weight=weight)
+    cost = Cost(saved["name"], head, weight=weight)
     if literal:
         return replace(cost, closeness=lambda z: head.logit(z).sigmoid(), target=1, margin=0)
     narrow, examples = restore(run, saved["narrow"], saved["hidden"]), saved.get("examples", ())
-    return replace(cost, actions=saved["actions"].to(run.device), narrow=narrow, examples=examples)
+    actions, target = saved["actions"].to(run.device), target_of(run, head)
+    return replace(cost, actions=actions, target=target, narrow=narrow, examples=examples)
 
 
 @torch.inference_mode(False)

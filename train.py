@@ -64,6 +64,7 @@ STATES = 40960  # half as many in float32 on a CPU, where each takes twice as lo
 STATES_A_STEP = 96  # --steps follows --states: more steps learn them by heart
 KL_WEIGHT = 0.3  # beside the squared error, which learns more from few states
 KL_TOKENS = 3072  # the commonest, which the KL reads: more are truer, and slower
+MOST_HELD_OUT = 128  # windows: the report reads each through the whole token head
 WINDOW = 64  # tokens in each text that the encoder reads or writes
 # AdamW moves every weight equally far, so a wider layer's output moves further, and can blow up.
 RATE, RATE_WIDTH = 2e-3, 576  # the learning rate, and the width past which it shrinks
@@ -268,7 +269,7 @@ def fit_pretrained(args: argparse.Namespace, folder: Path) -> None:
     pretrained.speed_up(encoder)
     starts = pretrained.starts(tokenizer, model.config.context)
     tokens, h = gather_states(model, tokenizer, starts, args)
-    cut = len(h) - min(math.ceil(HELD_OUT * len(h)), 128)
+    cut = len(h) - min(math.ceil(HELD_OUT * len(h)), MOST_HELD_OUT)
     fit_world_model(model, tokens[:cut], h[:cut], tokenizer.eos, args.steps)
     stored = take_background(model, h[:cut].flatten(0, 1))
     report = evaluate(model, tokens[cut:], h[cut:], tokenizer.eos, steps=4)

@@ -75,9 +75,14 @@ class Run:
         return torch.stack([share @ rows.float() for share, rows in parts]).sum(0)
 
     @cached_property
+    def by_frequency(self) -> Tensor:
+        """(V,): the tokens, commonest first."""
+        return self.frequency.argsort(descending=True)
+
+    @cached_property
     def commonest(self) -> tuple[fast.Product, Tensor, fast.Product]:
         """For the commonest tokens: the map from z to their logits, and to their mean action."""
-        tokens, state = self.frequency.argsort(descending=True)[:COMMONEST], self.model.state
+        tokens, state = self.by_frequency[:COMMONEST], self.model.state
         head = self.model.encoder.token_head[tokens].float()
         bias = head @ state.to_h(torch.zeros_like(state.z_mean))
         return fast.product(head @ state.inverse.T), bias, fast.product(self.model.action(tokens).T)
@@ -88,8 +93,7 @@ class Run:
 
     @cached_property
     def usual_logits(self) -> fast.Product:
-        tokens = self.frequency.argsort(descending=True)[:USUAL]
-        return fast.product(self.model.encoder.token_head[tokens])
+        return fast.product(self.model.encoder.token_head[self.by_frequency[:USUAL]])
 
     def chances(self, z: Tensor, tokens: Tensor) -> Tensor:
         """Roughly, the probability (R, K, N) that each token (R, N) follows each z (R, K, C)."""

@@ -17,6 +17,7 @@ from nanorudder.text import InputError
 BATCH = 64  # drafts written at once: more is faster, and takes more memory
 BATCH_TOKENS = 20_000  # in their cache together
 BATCH_STATES = 20_000  # that their candidates lead to together, real and imagined
+APART = 64  # tokens of its own that a draft is expected to hold in the cache, at most
 Prompts = str | dict[str, Any] | Sequence[str | dict[str, Any]]
 Strings = str | Sequence[str]
 
@@ -55,7 +56,7 @@ def batches(planner: Any, texts: list[Continuation], openings: list[Opening]) ->
     for width, group in itertools.groupby(map(planner.width, texts)):
         end = first + len(list(group))
         longest = max(len(o.tokens) + len(o.hinted) for o in openings[first:end]) + texts[0].room
-        config, branches = planner.run.model.config, (width - 1) * min(texts[0].room, 64)
+        config, branches = planner.run.model.config, (width - 1) * min(texts[0].room, APART)
         slots = (min(longest, config.context) + branches) * (1 + hinted)
         slots *= math.ceil(config.width / 1024) ** 2  # a wider model is also deeper
         states = planner.candidates * (planner.depth + 1)

@@ -23,7 +23,7 @@ class Valued(Planner):
     @cached_property
     def value(self) -> Tensor:
         model, generator = self.run.model, torch.Generator().manual_seed(0)
-        tokens = self.run.frequency.topk(min(USUAL, len(self.run.frequency))).indices
+        tokens = self.run.by_frequency[:USUAL]
         head, states = model.encoder.token_head[tokens].float(), []
         z = start = model.state(self.run.background[::2])
         for _ in range(ROLLOUT):
