@@ -26,10 +26,10 @@ from torch import Tensor
 from costs import Cost, check_names, gradient_of, heading, learned, token_gains, weighted
 from nanorudder import show
 from nanorudder.cache import worth_computing
-from nanorudder.checks import check, several
+from nanorudder.checks import Default, check, several
 from nanorudder.cli import Parser, guarded, number, say
+from nanorudder.compiling import compile_blocks
 from nanorudder.continuation import Continuation
-from nanorudder.fast import compile_blocks
 from nanorudder.resampling import open_residual
 from nanorudder.research import planning as research
 from nanorudder.runs import Run, open_run
@@ -59,7 +59,6 @@ SPACING = 10  # spare tokens for each missing word, from which it is pulled in w
 # Looking ahead.
 LEADS = 16  # of q's likeliest tokens, that are tried as the lead-up to a missing word
 REACH = 0.12  # how far a candidate may trail q's first choice, times gamma, and still be tried
-HORIZON = 3  # steps imagined after a candidate, and along a route
 DISCOUNT = 0.25  # on each imagined step's gradient, which is much noisier than the real state's
 BY_TOKEN = ("candidates", "horizon", "proposal", "real", "imagined", "plan_if_entropy")
 
@@ -72,7 +71,7 @@ class Planner:
     mode: str = "energy"
     gamma: float = GAMMA
     temperature: float = 0.8
-    horizon: int | None = None  # imagined steps: by default HORIZON, and none in the push
+    horizon: int = Default(3)  # steps imagined after a candidate, and along a route
     candidates: int = 8
     proposal: str = "gradient"  # or "free": candidates come from the model's own distribution
     real: bool = True  # costs on the real next state,
@@ -92,7 +91,8 @@ class Planner:
         self.gamma = min(max(self.gamma, 1e-5), 1e9)  # past these, float32 loses the smaller term
         self.temperature = min(self.temperature, 1e6)
         self.candidates = min(self.candidates, self.run.model.config.vocab)
-        if given := [name for name in BY_TOKEN if getattr(self, name) != getattr(Planner, name)]:
+        given = [name for name in BY_TOKEN if getattr(self, name) != getattr(Planner, name)]
+        if given := given + ["horizon"] * (not isinstance(self.horizon, Default)):
             if self.drafts not in (1, Planner.drafts):
                 raise InputError(f"'{given[0]}' has a meaning only with --drafts 1")
             self.drafts = 1
@@ -174,9 +174,9 @@ class Planner:
     # -----------------------------------------------------------------------------------------
     # Imagination.
 
-    @property
-    def depth(self) -> int:
-        return HORIZON if self.horizon is None else self.horizon
+    def depth(self, helps: bool) -> int:
+        """Imagining takes time, so where it has not been seen to help, it has to be asked for."""
+        return self.horizon if helps or not isinstance(self.horizon, Default) else 0
 
     def imagine(self, predict: Predict, z: Tensor, steps: int) -> Tensor:
         """z (N, C) and the states after it (N, S, C). Each action is the expected next token."""
@@ -195,7 +195,8 @@ class Planner:
             z = model.state(step.prefixes.peek(candidates, live).flatten(0, 1)[picks])
         elif self.imagined:
             z = predict(z, model.action(candidates.flatten()[picks]))
-        found = self.imagine(predict, z, self.depth)
+        helps = bool(self.guards) or self.proposal == "free" or not self.real
+        found = self.imagine(predict, z, self.depth(helps))
         states = found.new_zeros(live.numel(), *found.shape[1:]).index_copy_(0, picks, found)
         return states.unflatten(0, live.shape)
 
@@ -255,12 +256,13 @@ class Planner:
     def gains(self, cost: Cost, step: Step) -> Tensor:
         """What each token (R, V) gains when z, and any future imagined from it, near a cost."""
         usual, tokens, token_head = cost.usual_gains(self.run)
-        if cost.reads_tokens or (cost.linear and not self.horizon):  # the same gradient everywhere
+        steps = self.depth(helps=False)
+        if cost.reads_tokens or (cost.linear and not steps):  # the same gradient everywhere
             return usual[None]
 
         def closeness(z: Tensor) -> Tensor:
             predict = step.predictor(torch.arange(len(z), device=z.device))
-            ahead = cost.closeness(self.imagine(predict, z, self.horizon or 0))  # (R, S)
+            ahead = cost.closeness(self.imagine(predict, z, steps))  # (R, S)
             return ahead * DISCOUNT ** torch.arange(ahead.size(1), device=z.device)
 
         move = gradient_of(closeness, step.z) @ self.run.metric
@@ -278,7 +280,7 @@ class Planner:
         push.scatter_(1, step.recent, push.gather(1, step.recent) / 2)  # a word again is worth half
         content = self.run.content | (reduce(torch.maximum, gains) > TELLING)
         before = log_q.where(content, -1e30)
-        after = (before + push).log_softmax(-1) + before.logsumexp(-1, keepdim=True)
+        after = push.add_(before).log_softmax(-1).add_(before.logsumexp(-1, keepdim=True))
         return after.where(content, log_q)
 
     def without(self, log_q: Tensor, penalty: Tensor) -> Tensor:
@@ -362,9 +364,8 @@ def energy(planner: Planner, step: Step) -> Tensor:
     unpushed = planner.proposal == "free"
     log_q = planner.permitted(step, step.log_p) if unpushed else planner.propose(step)
     candidates = step.draw(log_q, planner.candidates)  # (R, K)
-    scores, log_p, noise = (
-        x.gather(1, candidates) for x in (step.scores(log_q), step.log_p, step.noise)
-    )
+    log_p, noise = step.log_p.gather(1, candidates), step.noise.gather(1, candidates)
+    scores = step.pulled(log_q).gather(1, candidates) + noise
     within_reach = planner.gamma * (scores[:, :1] - scores) <= REACH
     live = step.planned[:, None] & (within_reach | unpushed)
     live[:, 0] = step.active
@@ -382,16 +383,16 @@ def mpc(planner: Planner, step: Step) -> Tensor:
     log_q = planner.propose(step)
     if step.route is None:
         width = planner.run.model.action(step.recent[:, :1]).size(-1)
-        step.route = step.z.new_zeros(len(step.z), planner.depth + 1, width)
+        step.route = step.z.new_zeros(len(step.z), planner.horizon + 1, width)
     route, tilt, _ = descend(planner, step, log_q, step.route)
     step.route = route.where(step.planned[:, None, None], step.route)
     return step.draw(log_q + tilt)[:, 0]
 
 
 def descend(
-    planner: Planner, step: Step, log_q: Tensor, route: Tensor, size: int = 256, iterations: int = 1
+    planner: Planner, step: Step, log_q: Tensor, route: Tensor, size: int = 256
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Improve a route (R, S, C). Gives it, its tilt of log q, and its energy at each iteration.
+    """Improve a route (R, S, C). Gives it, its tilt of log q, and its energy before and after.
 
     Tokens are discrete, so each action is relaxed into a distribution over `size` tokens, and the
     predictor is given its mean embedding. A route holds one vector u for each step, which tilts
@@ -399,43 +400,39 @@ def descend(
 
         energy(route) = cost(imagined states) + gamma * (sum over the steps of KL(tilted, prior))
 
-    This is stationary where u = -(the cost's gradient along the mean embedding) / gamma, so each
-    iteration moves the route part of the way there, and keeps the move if the energy fell.
+    This is stationary where u = -(the cost's gradient along the mean embedding) / gamma. One move,
+    most of the way there, is enough, since it starts from the route that the last token left.
     """
     model, rows = planner.run.model, torch.arange(len(route), device=route.device)
     likely = log_q.softmax(-1) + planner.run.frequency  # now, or at any time
-    tokens = likely.topk(min(size, model.config.vocab)).indices
+    tokens = likely.topk(min(size, model.config.vocab), sorted=False).indices
     embeddings, token_head = model.action(tokens), model.encoder.token_head[tokens].float()
     first = log_q.gather(1, tokens).log_softmax(-1)
 
-    @torch.enable_grad()
-    def follow(route: Tensor) -> tuple[Tensor, Tensor]:
-        """A route's energy, and the way to the stationary route."""
+    def follow(route: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """A route's energy, the part of it that is costs, and its actions."""
         state, prior, divergence = step.z, first, torch.zeros_like(first[:, 0])
         predict, states, actions = step.predictor(rows), [], []
-        for tilt in (route @ embeddings.mT).requires_grad_().unbind(1):
+        for i, tilt in enumerate((route @ embeddings.mT).requires_grad_().unbind(1)):
+            if i > 0:
+                prior = (model.state.to_h(state)[:, None] @ token_head.mT)[:, 0].log_softmax(-1)
             tilted = (prior + tilt).log_softmax(-1)
             divergence = divergence + (tilted.exp() * (tilted - prior)).sum(-1)
             actions.append((tilted.exp()[:, None] @ embeddings)[:, 0])
             state = predict(state, actions[-1])
             states.append(state)
-            prior = (model.state.to_h(state)[:, None] @ token_head.mT)[:, 0].log_softmax(-1)
         costs = planner.cost(torch.stack(states, dim=1))
-        gradients = torch.stack(torch.autograd.grad(costs.sum(), actions), dim=1)
-        return (costs + planner.gamma * divergence).detach(), -gradients / planner.gamma - route
+        return (costs + planner.gamma * divergence).detach(), costs, actions
 
-    energy, direction = follow(route)
-    energies, rate = [energy], torch.full_like(route[:, :1, :1], 0.7)
-    for _ in range(iterations):  # one is enough, since it starts from what the last step left
-        trial = route + rate * direction
-        energy, trial_direction = follow(trial)
-        better = (energy < energies[-1])[:, None, None]
-        route, direction = trial.where(better, route), trial_direction.where(better, direction)
-        rate = rate.where(better, rate / 3)
-        energies.append(energy.where(better[:, 0, 0], energies[-1]))
+    with torch.enable_grad():
+        before, costs, actions = follow(route)
+        gradients = torch.stack(torch.autograd.grad(costs.sum(), actions), dim=1)
+    trial = route.lerp(-gradients / planner.gamma, 0.7)
+    after = follow(trial)[0].fmin(before)
+    route = trial.where((after < before)[:, None, None], route)
     tilt = (route[:, :1] @ embeddings.mT)[:, 0]
     tilt -= (tilt * first.exp()).sum(-1, keepdim=True)  # level with the tokens off the shortlist
-    return route, torch.zeros_like(log_q).scatter_(1, tokens, tilt), torch.stack(energies, dim=1)
+    return route, torch.zeros_like(log_q).scatter_(1, tokens, tilt), torch.stack((before, after), 1)
 
 
 MODES = {mode.__name__: mode for mode in (free, additive, gradient, energy, mpc)}
@@ -462,7 +459,7 @@ def main() -> None:
     add("--compile", action="store_true", help="compile single-token steps; needs a C++ compiler")
     add = parser.add_argument_group("token by token (each implies --drafts 1)").add_argument
     add("--candidates", type=int, help="tokens that the energy mode tries")
-    add("--horizon", type=int, help="imagined steps (default: 3, and none in the push)")
+    add("--horizon", type=int, help="imagined steps; if given, they also serve the tasks")
     add("--proposal", choices=("gradient", "free"), help="the mode that they are drawn from")
     add("--no-real", dest="real", action="store_false", help="no costs on the real next state")
     add("--no-imagined", dest="imagined", action="store_false", help="none on imagined states")

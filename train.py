@@ -48,9 +48,9 @@ from nanorudder.runs import open_run as open_run
 from nanorudder.text import DATA, InputError, read_corpus
 from wm import Config, WorldModel
 
-ROLLOUT = 2  # steps that the predictor is trained to take without seeing a real state
 # From scratch.
 STEPS = 500
+ROLLOUT = 2  # steps that the predictor is trained to take without seeing a real state
 SHARE = 0.3  # of the world model's gradient that reaches the encoder: all of it empties the states
 SIGREG_WEIGHT = 0.02  # lambda: more makes z more Gaussian, and raises perplexity
 SPARSE = 4  # the KL and SIGReg are dear, so they see one position in so many
@@ -62,12 +62,15 @@ AVERAGE_OVER = 0.1  # about this share of the steps so far
 # On a frozen encoder.
 STATES = 40960  # half as many in float32 on a CPU, where each takes twice as long
 STATES_A_STEP = 96  # --steps follows --states: more steps learn them by heart
-KL_WEIGHT = 0.3  # beside the squared error, which learns more from few states
-KL_TOKENS = 3072  # the commonest, which the KL reads: more are truer, and slower
-MOST_HELD_OUT = 128  # windows: the report reads each through the whole token head
+PAIRS = 432  # of a state and the next, in a step
+WIDEST = 1152  # hidden units, up to which the predictor gets twice the width: states are too few
+RIDGE = 0.02  # holds back the least-squares start, in directions that few states use
+KL_WEIGHT = 0.15  # beside the squared error, which learns more from few states
+KL_TOKENS = 2048  # the commonest, which the KL reads: more are truer, and slower
+MOST_HELD_OUT = 48  # windows: the report reads each through the whole token head
 WINDOW = 64  # tokens in each text that the encoder reads or writes
 # AdamW moves every weight equally far, so a wider layer's output moves further, and can blow up.
-RATE, RATE_WIDTH = 2e-3, 576  # the learning rate, and the width past which it shrinks
+RATE, RATE_WIDTH = 1e-3, 576  # the learning rate, and the width past which it shrinks
 
 
 def prediction_loss(
@@ -81,9 +84,10 @@ def prediction_loss(
     def mean(x: Tensor, inside: Tensor) -> Tensor:
         return (x * inside).sum() / inside.sum().clamp(min=1)
 
-    rollouts, error = list(model.rollouts(z, tokens, eos, ROLLOUT)), z.new_zeros(())
+    steps = min(ROLLOUT, z.size(1) - 1)
+    rollouts, error = list(model.rollouts(z, tokens, eos, steps)), z.new_zeros(())
     for step, (imagined, inside) in enumerate(rollouts, 1):
-        error = error + mean((imagined - z[:, step:]).square().mean(-1), inside) / ROLLOUT
+        error = error + mean((imagined - z[:, step:]).square().mean(-1), inside) / steps
     imagined, inside = rollouts[0]
     kl = F.kl_div(log_p(imagined), log_p(z[:, 1:].detach()), reduction="none", log_target=True)
     return error, mean(kl.sum(-1), inside[:, ::every])
@@ -232,23 +236,38 @@ def gather_states(
     return tokens[order], h[order]
 
 
+@torch.no_grad()
+def fit_linear_part(model: WorldModel, tokens: Tensor, z: Tensor) -> None:
+    """Least squares gives it at once, which leaves the gradient steps for the rest."""
+    predictor, xx, xy = model.predictor, z.new_zeros(()), z.new_zeros(())
+    for actions, states in zip(tokens[:, 1:].split(64), z.split(64), strict=True):
+        x = predictor.inputs(states[:, :-1], model.action(actions)).flatten(0, 1)
+        xx, xy = xx + x.T @ x, xy + x.T @ states[:, 1:].flatten(0, 1)
+    ridge = RIDGE * tokens.numel() * torch.eye(len(xx))
+    predictor.direct.weight.copy_(torch.linalg.solve(xx.cpu() + ridge, xy.cpu()).T)
+    predictor.keep.zero_()
+    predictor.gate_up.weight.mul_(0.4)  # the rest starts small, or its first steps undo this fit
+
+
 def fit_world_model(model: WorldModel, tokens: Tensor, h: Tensor, eos: int, steps: int = 0) -> None:
     """On windows (N, T) and their states (N, T, C)."""
     model.state.requires_grad_(False).whiten(h.flatten(0, 1))
     model.state.fit_inverse(h.flatten(0, 1))
-    z, span = model.state(h), min(12, h.size(1))
+    z, length = model.state(h), h.size(1) - 1
+    fit_linear_part(model, tokens, z)
+    order = torch.randperm(len(z) * length)  # each pair is seen once before any is seen again
     steps = steps or max(1, tokens.numel() // STATES_A_STEP)
     common = torch.bincount(tokens.flatten()).argsort(descending=True, stable=True)[:KL_TOKENS]
     matrices = [p for p in model.predictor.requires_grad_().parameters() if p.dim() == 2]
     gains = [p for p in model.predictor.parameters() if p.dim() != 2]  # they have further to go
     groups = [{"params": matrices, "pace": 1}, {"params": gains, "pace": 10}]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.3)
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.3, fused=z.is_cpu)
     rate, dtype = RATE * min(1, RATE_WIDTH / z.size(-1)), model.encoder.token_head.dtype
     for step in progress(range(steps), steps, "fitting the predictor"):
         for group in optimizer.param_groups:
             group["lr"] = rate * group["pace"] * min((step + 1) / 10, 1 - step / steps)
-        rows = torch.randint(len(z), (40, 1))
-        at = rows, torch.randint(z.size(1) - span + 1, (40, 1)) + torch.arange(span)
+        pairs = order[(step * PAIRS + torch.arange(PAIRS)[:, None]) % len(order)]
+        at = pairs // length, pairs % length + torch.arange(2)
         token_head = model.encoder.token_head[torch.cat((common, tokens[at].flatten())).unique()]
         with torch.autocast(z.device.type, torch.bfloat16, dtype == torch.bfloat16):
             error, kl = prediction_loss(model, z[at], tokens[at], eos, token_head, 1)
@@ -265,12 +284,14 @@ def fit_pretrained(args: argparse.Namespace, folder: Path) -> None:
         args.states //= 2
     say(f"{folder}: fitting a world model on {args.model}, on {args.device}")
     torch.manual_seed(args.seed)
-    model = WorldModel(encoder).to(args.device)
+    width = encoder.config.width
+    model = WorldModel(encoder, max(width, min(2 * width, WIDEST))).to(args.device)
     pretrained.speed_up(encoder)
     starts = pretrained.starts(tokenizer, model.config.context)
     tokens, h = gather_states(model, tokenizer, starts, args)
     cut = len(h) - min(math.ceil(HELD_OUT * len(h)), MOST_HELD_OUT)
     fit_world_model(model, tokens[:cut], h[:cut], tokenizer.eos, args.steps)
+    model.predictor.half().float()  # weights that fit in 16 bits are read twice as fast
     stored = take_background(model, h[:cut].flatten(0, 1))
     report = evaluate(model, tokens[cut:], h[cut:], tokenizer.eos, steps=4)
     known, vocab = tokens[:cut].flatten(), model.config.vocab

@@ -78,9 +78,9 @@ class View:
         return x.flatten(0, 1) if self.live is None else x.flatten(0, 1)[self.live]
 
     def unpack(self, x: Tensor) -> Tensor:
-        """(live tokens, C) to (B, T, C), with zeros for the rest."""
+        """(live tokens, ...) to (B, T, ...), with zeros for the rest."""
         if self.live is not None:
-            x = x.new_zeros(self.positions.numel(), x.size(1)).index_copy_(0, self.live, x)
+            x = x.new_zeros(self.positions.numel(), *x.shape[1:]).index_copy_(0, self.live, x)
         return x.unflatten(0, self.positions.shape)
 
 
@@ -116,9 +116,10 @@ class Block(nn.Module):
 
     def attend(self, x: Tensor, cos: Tensor, sin: Tensor, view: View) -> Tensor:
         heads, kv_heads = self.config.heads, self.config.kv_heads
-        qkv = view.unpack(self.qkv(x)).unflatten(2, (-1, self.config.head_width)).transpose(1, 2)
-        qk, v = qkv.split([heads + kv_heads, kv_heads], dim=1)  # (B, heads, T, head_width)
-        q, k = rotate(self.qk_norm(qk), cos, sin).split([heads, kv_heads], dim=1)
+        qkv = self.qkv(x).unflatten(1, (-1, self.config.head_width))  # (tokens, heads, head_width)
+        qk, v = qkv.split([heads + kv_heads, kv_heads], dim=1)
+        qk, v = (view.unpack(y).transpose(1, 2) for y in (rotate(self.qk_norm(qk), cos, sin), v))
+        q, k = qk.split([heads, kv_heads], dim=1)  # (B, heads, T, head_width)
         if view.cache is not None:
             k, v = view.cache.extend(k, v)
         y = attention(q, k, v, view.mask).to(x.dtype)
@@ -156,7 +157,7 @@ class Encoder(nn.Module):
     def forward(self, tokens: Tensor, view: View | None = None) -> Tensor:
         view = view or View(torch.arange(tokens.size(1), device=tokens.device).expand_as(tokens))
         self.frequencies = self.frequencies.to(tokens.device)
-        angles = view.positions[:, None, :, None] * self.frequencies  # (B, 1, T, head_width / 2)
+        angles = view.pack(view.positions)[:, None, None] * self.frequencies
         x = F.embedding(view.pack(tokens), self.embedding)
         angles = torch.cat((-angles, angles), dim=-1)
         cos, sin = angles.cos().to(x), angles.sin().to(x)
@@ -220,29 +221,32 @@ class State(nn.Module):
 class Predictor(nn.Module):
     """z' = P(z, a). It starts as "nothing changes", the baseline that it has to beat."""
 
-    def __init__(self, width: int, action_width: int = 0) -> None:
+    def __init__(self, width: int, action_width: int = 0, hidden: int = 0) -> None:
         super().__init__()
-        inputs = width + (action_width or width)
+        inputs, hidden = width + (action_width or width), hidden or width
         self.keep = nn.Parameter(torch.ones(width))
         self.direct = nn.Linear(inputs, width)
-        self.gate_up = nn.Linear(inputs, 2 * width)
-        self.down = nn.Linear(width, width, bias=False)
+        self.gate_up = nn.Linear(inputs, 2 * hidden)
+        self.down = nn.Linear(hidden, width, bias=False)
         for parameter in (self.direct.weight, self.direct.bias, self.down.weight):
             nn.init.zeros_(parameter)
 
+    def inputs(self, z: Tensor, action: Tensor) -> Tensor:
+        return torch.cat((z, F.rms_norm(action, action.shape[-1:])), dim=-1)
+
     def forward(self, z: Tensor, action: Tensor) -> Tensor:
-        x = torch.cat((z, F.rms_norm(action, action.shape[-1:])), dim=-1)
+        x = self.inputs(z, action)
         gate, up = self.gate_up(x).chunk(2, dim=-1)
         return self.keep * z + self.direct(x) + self.down(F.silu(gate) * up)
 
 
 class WorldModel(nn.Module):
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder, hidden: int = 0) -> None:
         super().__init__()
         self.config = encoder.config
         self.encoder = encoder
         self.state = State(encoder.config.width)
-        self.predictor = Predictor(encoder.config.width)
+        self.predictor = Predictor(encoder.config.width, hidden=hidden)
 
     def logits(self, h: Tensor) -> Tensor:
         return self.encoder.logits(h)

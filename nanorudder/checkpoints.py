@@ -30,7 +30,8 @@ def save(training: Any, folder: Path, fit_world_model: Callable[..., None]) -> R
         raise InputError(f"training diverged by step {training.step}; try a lower --lr")
     second_stage = args.afterwards and training.step == args.steps
     if second_stage:
-        fit_world_model(model, seen, h, eos)
+        fit = format1.fit_world_model if args.began_in_format == 1 else fit_world_model
+        fit(model, seen, h, eos)
     stored = take_background(model, h.flatten(0, 1))
     report = evaluate(model, unseen, model.encoder(unseen), eos)
     report["bigram_perplexity"] = bigram_perplexity(training.train, unseen, model.config.vocab)

@@ -27,6 +27,10 @@ CHOICES = {
 }
 
 
+class Default(int):
+    """A number that can be told from the same number given by a user."""
+
+
 def check(**settings: Any) -> None:
     """Names that have no rule are passed over."""
     for name, value in settings.items():
@@ -35,7 +39,7 @@ def check(**settings: Any) -> None:
             raise InputError(f"{flag} must be one of {', '.join(CHOICES[name])}, not {value!r}")
         if name in ("tasks", "guards") and not all(hasattr(x, "actions") for x in several(value)):
             raise InputError(f"{name} must be costs, such as learned(run, sentences)")
-        if name in NUMBERS and not (name == "horizon" and value is None):
+        if name in NUMBERS:
             kind, low, high = NUMBERS[name]
             value = value.item() if getattr(value, "ndim", None) == 0 else value
             if not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from nanorudder.continuation import Continuation
 from nanorudder.prompts import Opening, read_openings
+from nanorudder.record import Record
 from nanorudder.research.variants import predictors
 from nanorudder.step import Reading, Step
-from wm import surprise
 
 AVERAGE_RATE = 0.4  # lower smooths out more of the grammar, and notices a new subject later
 RECENT = 64  # tokens over which an echo or a repetition counts
@@ -45,8 +45,10 @@ class Batch:
         self.recent = torch.tensor(recent, device=self.run.device).repeat_interleave(D, 0)
         self.route: Tensor | None = None
         self.history: list[Reading] = []
+        self.record = Record(planner)
 
     def logits(self, h: Tensor, ignore_eos: bool) -> Tensor:
+        """For all the cache's rows at once, since the token head takes long to read."""
         logits = self.run.model.logits(h)
         logits[:, self.run.tokenizer.size :] = 2 * NEVER  # ids that the tokenizer cannot decode
         if self.texts[0].answer:
@@ -55,13 +57,14 @@ class Batch:
             logits[:, list(self.run.tokenizer.ends)] = NEVER
         for i, opening in enumerate(self.openings if not self.history else ()):
             if opening.first is not None:
-                logits[i * self.D : (i + 1) * self.D].masked_fill_(~opening.first, 2 * NEVER)
+                rows = logits.unflatten(0, (-1, len(self.texts), self.D))[:, i]
+                rows.masked_fill_(~opening.first, 2 * NEVER)
         return logits
 
     def next_step(self, ignore_eos: bool) -> Step:
-        h, device = self.prefixes.h, self.run.device
-        log_p = self.logits(h[: self.R], ignore_eos).log_softmax(-1)
-        hinted = self.logits(h[self.R :], ignore_eos) if len(h) > self.R else None
+        logits, device = self.logits(self.prefixes.h, ignore_eos), self.run.device
+        log_p = logits[: self.R].log_softmax(-1)
+        hinted = logits[self.R :] if len(logits) > self.R else None
         active = torch.tensor([not draft.done for draft in self.drafts], device=device)
         pairs = ((self.openings[row // self.D], d) for row, d in enumerate(self.drafts))
         so_far = (opening.tokens + draft.token_ids for opening, draft in pairs)
@@ -82,6 +85,7 @@ class Batch:
             temperature=self.planner.temperature,
             generators=self.generators,
             identities=self.identities,
+            review=self.record.review,
             route=self.route,
         )
 
@@ -109,17 +113,13 @@ class Batch:
         entry = (tokens, z, chance, echo.float(), step.blocked, entropy, step.active.float())
         self.history.append(Reading(*entry)[:, None])
 
-        # What the world model expected of this token, beside what really came of it.
-        predicted = step.predictor(torch.arange(self.R, device=z.device))(
-            self.z, model.action(tokens)
-        )
-        figures = self.review(step, chance, predicted, z)
-        figures |= {"surprise": surprise(predicted, z), "planned": step.planned.float()}
+        figures = {"planned": step.planned.float()} | self.guarded(step)
         table = torch.stack((tokens.float(), *figures.values()), dim=1).tolist()
-        for draft, (token, *values) in zip(self.drafts, table, strict=True):
+        records = [dict(zip(figures, row[1:], strict=True), planned=bool(row[1])) for row in table]
+        for draft, row, record in zip(self.drafts, table, records, strict=True):
             if not draft.done:
-                record = dict(zip(figures, values, strict=True))
-                draft.add(int(token), record | {"planned": bool(record["planned"])})
+                draft.add(int(row[0]), record)
+        self.record.add(step, records, self.z, tokens, chance, z)
         paths = [(identity, row[0]) for identity, row in zip(self.identities, table, strict=True)]
         self.identities = [hash(path) for path in paths]
         self.z, self.average = z, self.average.lerp(z, AVERAGE_RATE)
@@ -129,11 +129,9 @@ class Batch:
         if len(self.history) > RECENT:
             self.reading()
 
-    def review(self, step: Step, log_p: Tensor, predicted: Tensor, z: Tensor) -> dict[str, Tensor]:
-        """For the record: a token's expected energy, its cost, and how each guardrail acted."""
-        planner = self.planner
-        expected, cost = planner.cost(torch.stack((predicted, z))[:, :, None])
-        figures = {"predicted_energy": expected - planner.gamma * log_p, "cost": cost}
+    def guarded(self, step: Step) -> dict[str, Tensor]:
+        """For the record: how strongly each guardrail acted."""
+        planner, figures = self.planner, {}
         for guard, veto in zip(planner.guards, planner.vetoes, strict=True):
             acted = (step.log_p.exp() @ veto).maximum(guard.nearness(step.average))
             figures[f"guarded {guard.name}"] = acted * (planner.mode != "free")
@@ -165,6 +163,7 @@ class Batch:
 
     def finish(self, i: int) -> None:
         """Prompt i's text is its draft of lowest energy."""
+        self.record.review()
         rows, text = slice(i * self.D, (i + 1) * self.D), self.texts[i]
         reading = self.reading()[rows]
         terms = self.planner.energy(reading, self.drafts[rows])

@@ -6,8 +6,6 @@ product. Other weights are at least rearranged once, where `F.linear` would do i
 The arithmetic is the same float32 as before.
 """
 
-import os
-import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -17,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanorudder.text import InputError
 from wm import Encoder
 
 Product = Callable[[Tensor], Tensor]  # x to x @ weight.T
@@ -31,7 +28,8 @@ def halved(weight: Tensor) -> Product:
 
 def rearranged(weight: Tensor) -> Product:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 8)  # 8: the usual number of rows
-    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], "")
+    operator = torch.ops.mkldnn._linear_pointwise.default._op
+    return lambda x: operator(x, packed, None, "none", [], "")
 
 
 @cache
@@ -83,17 +81,11 @@ class Packed(nn.Module):
         self.transposed = product(layer.weight.T) if differentiable else None
         self.inputs, self.dtype = layer.in_features, layer.weight.dtype
 
-    def unpack(self) -> None:
-        """The compiler cannot read packed weights, so it gets a copy, in 16 bits if they fit."""
-        weight = self.product(torch.eye(self.inputs, dtype=self.dtype)).T.contiguous()
-        self.unpacked = (
-            weight.bfloat16() if (weight.bfloat16() - weight).abs().max() < 1e-7 else weight
-        )
+    def unpacked(self) -> Tensor:
+        return self.product(torch.eye(self.inputs, dtype=self.dtype)).T.contiguous()
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():  # one row: this becomes one pass over the weights
-            y = (x.float() * self.unpacked).sum(-1)[None].to(x.dtype)
-        elif self.transposed and x.requires_grad:
+        if self.transposed and x.requires_grad:
             y = Differentiable.apply(x, self.product, self.transposed)
         else:
             y = self.product(x)
@@ -119,7 +111,8 @@ class Norm(nn.Module):
     def __init__(self, norm: nn.RMSNorm) -> None:
         super().__init__()
         root = len(norm.weight) ** 0.5
-        self.gain, self.least = norm.weight.float() * root, torch.tensor(norm.eps).sqrt() * root
+        self.gain = nn.Parameter(norm.weight.float() * root, requires_grad=False)
+        self.least = torch.tensor(norm.eps).sqrt() * root
 
     def forward(self, x: Tensor) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
@@ -132,21 +125,4 @@ def pack_encoder(encoder: Encoder) -> None:
     blocks: Any = encoder.blocks if encoder.embedding.is_cpu else ()
     for block in blocks:
         block.attention_norm, block.mlp_norm = Norm(block.attention_norm), Norm(block.mlp_norm)
-
-
-def compile_blocks(encoder: Encoder) -> None:
-    """With one row, Python takes as long as the products. A compiled block is a single call."""
-
-    def either(compiled: Callable, plain: Callable, x: Tensor, *rest: Any) -> Tensor:
-        return (compiled if len(x) == 1 else plain)(x, *rest)
-
-    if not shutil.which(os.environ.get("CXX", "c++")):
-        raise InputError("--compile needs a C++ compiler: install one, or name it in CXX")
-    if not isinstance(encoder, Encoder):
-        raise InputError("--compile is for the models that wm.py's own encoder runs")
-    for layer in encoder.modules():
-        if isinstance(layer, Packed):
-            layer.unpack()
-    for block in encoder.blocks:  # they are alike, so they share compiled code
-        compiled = torch.compile(block.forward, dynamic=True, options={"cpp_wrapper": True})
-        block.forward = partial(either, compiled, block.forward)  # type: ignore[method-assign]
+        block.dropout = nn.Identity()

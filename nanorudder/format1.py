@@ -53,14 +53,32 @@ def read_corpus(path: Path) -> list[str]:
     return documents
 
 
+def rollout_error(model: WorldModel, z: Tensor, target: Tensor, tokens: Tensor, eos: int) -> Tensor:
+    errors = []
+    for step, (imagined, inside) in enumerate(model.rollouts(z, tokens, eos, ROLLOUT), 1):
+        error = (imagined - target[:, step:]).square().mean(-1)
+        errors.append((error * inside).sum() / inside.sum().clamp(min=1))
+    return torch.stack(errors).mean()
+
+
 def world_loss(
     model: WorldModel, h: Tensor, tokens: Tensor, eos: int, args: argparse.Namespace
 ) -> Tensor:
     """Squared error through a learned map to z, with all of its gradient reaching the encoder."""
     z = model.state(h if args.share else h.detach())
-    target, errors = z if args.sigreg_z else z.detach(), []
-    for step, (imagined, inside) in enumerate(model.rollouts(z, tokens, eos, ROLLOUT), 1):
-        error = (imagined - target[:, step:]).square().mean(-1)
-        errors.append((error * inside).sum() / inside.sum().clamp(min=1))
-    loss = torch.stack(errors).mean()
+    loss = rollout_error(model, z, z if args.sigreg_z else z.detach(), tokens, eos)
     return loss + SIGREG_WEIGHT * shared_sigreg(z) if args.sigreg_z else loss
+
+
+def fit_world_model(model: WorldModel, tokens: Tensor, h: Tensor, eos: int) -> None:
+    """The second stage of --afterwards: the squared error alone."""
+    model.state.requires_grad_(False).whiten(h.flatten(0, 1))
+    z, span, steps = model.state(h), min(16, h.size(1)), 250
+    optimizer = torch.optim.AdamW(model.predictor.requires_grad_().parameters(), weight_decay=0.1)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = 2e-3 * min(1, 576 / z.size(-1)) * (1 - step / steps)
+        rows = torch.randint(len(z), (32, 1))
+        at = rows, torch.randint(z.size(1) - span + 1, (32, 1)) + torch.arange(span)
+        optimizer.zero_grad()
+        rollout_error(model, z[at], z[at], tokens[at], eos).backward()
+        optimizer.step()

@@ -73,10 +73,8 @@ class QueryKeyNorm(nn.Module):
         self.config, self.weight = config, nn.Parameter(torch.empty(2 * config.head_width))
 
     def forward(self, qk: Tensor) -> Tensor:
-        q, k = self.weight.view(2, 1, 1, -1)
-        gains = torch.cat(
-            (q.expand(self.config.heads, 1, -1), k.expand(self.config.kv_heads, 1, -1))
-        )
+        q, k = self.weight.view(2, -1)
+        gains = torch.cat((q.expand(self.config.heads, -1), k.expand(self.config.kv_heads, -1)))
         return F.rms_norm(qk, qk.shape[-1:], eps=self.config.norm_eps) * gains
 
 

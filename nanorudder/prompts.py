@@ -56,7 +56,7 @@ def read_openings(
 
     prefixes = read()
     rows = slice(0, len(texts) * drafts, drafts)
-    before, after = (run.model.logits(h[rows]) for h in (prefixes.h_before, prefixes.h))
+    before, after = run.model.logits(torch.stack((prefixes.h_before[rows], prefixes.h[rows])))
     healed = [heal(run, *each) for each in zip(texts, openings, before, after, strict=True)]
     return read() if any(healed) else prefixes
 

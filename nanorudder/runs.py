@@ -212,7 +212,8 @@ def load_run(folder: str | Path, device: str = "cpu", dtype: str = "float32") ->
     tokenizer: Tokenizer
     if "name" in origin:
         source = pretrained.locate_again(origin, folder)
-        model = WorldModel(pretrained.open_encoder(source, kind, device))
+        hidden = weights["predictor.down.weight"].size(1)
+        model = WorldModel(pretrained.open_encoder(source, kind, device), hidden)
         tokenizer = pretrained.PretrainedTokenizer(source)
         weights = model.encoder.state_dict(prefix="encoder.") | weights
     else:

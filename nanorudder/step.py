@@ -73,6 +73,7 @@ class Step:
     temperature: float
     generators: list[torch.Generator]  # one for each prompt
     identities: list[Hashable]  # equal for drafts that are the same so far
+    review: Callable[[], None] = lambda: None  # completes the figures in each draft's `steps`
     route: Tensor | None = None  # mpc's plan, handed on from step to step
     pull: Tensor | None = None  # (R, V) added to log q: towards the requirements
     trace: dict[str, Tensor] = field(default_factory=dict)  # each (R, K)
@@ -88,13 +89,12 @@ class Step:
         last = self.recent
         return ((last[:, 1:-1] == last[:, -1:]) & (last[:, :-2] == last[:, -2:-1])).float()
 
-    def scores(self, log_q: Tensor) -> Tensor:
-        """(R, V), whose largest is a sample from q."""
-        return log_q + self.noise if self.pull is None else log_q + self.noise + self.pull
+    def pulled(self, log_q: Tensor) -> Tensor:
+        return log_q if self.pull is None else log_q + self.pull
 
     def draw(self, log_q: Tensor, k: int = 1) -> Tensor:
         """k different samples (R, k) from q, best first, that the bans and requirements allow."""
-        scores = self.scores(log_q)
+        scores = self.pulled(log_q) + self.noise  # the largest is a sample from q
         if not any(text.bans or text.requires for text in self.drafts):
             return scores.topk(k).indices if k > 1 else scores.max(-1, keepdim=True).indices
         rows, best = [], scores.topk(min(k + LIKELIEST, scores.size(1))).indices.tolist()
@@ -108,7 +108,7 @@ class Step:
 
         Otherwise they would all follow a set phrase, and all be caught if its end is forbidden.
         """
-        log_q = log_q if self.pull is None else log_q + self.pull
+        log_q = self.pulled(log_q)
         top = log_q.topk(min(LIKELIEST, log_q.size(1)))
         noise = gumbel(self.generators, top.values.numel() // len(self.texts)).to(log_q.device)
         scores = top.values + self.temperature * noise.view_as(top.values)

@@ -35,6 +35,7 @@ def terms_of(terms: dict[str, Tensor], index: int) -> str:
 
 
 def candidate_lines(run: Run, step: Step) -> Iterator[str]:
+    step.review()
     chosen, figures = step.drafts[0].token_ids[-1], step.drafts[0].steps[-1]
     yield (
         f"{quoted(run, [chosen])}: {'planned' if figures['planned'] else 'unplanned'}, "

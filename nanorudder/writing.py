@@ -59,7 +59,7 @@ def batches(planner: Any, texts: list[Continuation], openings: list[Opening]) ->
         config, branches = planner.run.model.config, (width - 1) * min(texts[0].room, APART)
         slots = (min(longest, config.context) + branches) * (1 + hinted)
         slots *= math.ceil(config.width / 1024) ** 2  # a wider model is also deeper
-        states = planner.candidates * (planner.depth + 1)
+        states = planner.candidates * (planner.horizon + 1)
         size = max(1, min(BATCH // width, BATCH_TOKENS // slots, BATCH_STATES // states))
         yield from (slice(i, min(i + size, end)) for i in range(first, end, size))
         first = end
@@ -125,6 +125,7 @@ def generate(
     texts = prepare(planner.run, prompts, tokens, stop, ban, require, end_with, chat)
     for step in steps(planner, texts, seed, ignore_eos, system, heal, quiet=watch is not None):
         if watch:
+            step.review()
             watch(step)
     return texts
 

@@ -7,7 +7,7 @@ import torch
 from conftest import TOY
 
 import train
-from nanorudder.bench import blind, cases, figures, judges, methods, tables
+from nanorudder.bench import blind, cases, figures, judges, methods, scaling, tables
 from nanorudder.bench import main as bench
 from nanorudder.bench.maps import MAPS
 from nanorudder.cache import Prefixes
@@ -130,3 +130,11 @@ def test_the_measures_of_text():
     assert judges.copies(["a b c d e f"], "x B c d e f.") and not judges.copies(
         ["a b c d e"], "b c d e"
     )
+
+
+def test_the_first_word_is_the_first_print_after_the_prompt_that_is_not_blank(monkeypatch):
+    printed, pieces = scaling.Timed(), [scaling.PROMPT, "", "\n", " went", " home"]
+    for now, piece in enumerate(pieces):
+        monkeypatch.setattr(scaling, "time", SimpleNamespace(time=lambda now=now: now))
+        print(piece, end="", file=printed)
+    assert (printed.prompt, printed.word) == (0, 3)

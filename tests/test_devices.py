@@ -15,7 +15,7 @@ from costs import heading, learned
 from nanorudder import fast
 from nanorudder.runs import load_run
 from nanorudder.text import DATA
-from nanorudder.writing import generate
+from nanorudder.writing import generate, prepare, steps
 from plan import MODES, Planner
 
 PROMPTS = ["We ", "It was a long day"]
@@ -125,8 +125,7 @@ def test_on_a_gpu_a_token_waits_for_the_host_twice(run, settings):
         remote, counts = load_run(run.folder, str(DEVICE)), []
         costs = [[learned(remote, name)] for name in ("football", "no-numbers")]
         planner = Planner(remote, *costs, residual="none", **settings)
-        generate(
-            planner, PROMPTS, 9, ignore_eos=True, watch=lambda _: counts.append(len(second.waits))
-        )
+        for _ in steps(planner, prepare(remote, PROMPTS, 9), ignore_eos=True):
+            counts.append(len(second.waits))
     waits = [after - before for before, after in pairwise(counts[:-1])]
     assert sorted(waits) == [2] * 5 + [2 + planner.searches] * 2  # and once more to prune

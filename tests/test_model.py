@@ -4,10 +4,12 @@ import shutil
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from nanorudder import cache, fast
 from nanorudder.cache import Prefixes
-from train import prediction_loss
+from nanorudder.compiling import compile_blocks
+from train import fit_linear_part, prediction_loss
 from wm import Config, Encoder, Predictor, State, WorldModel, effective_rank, sigreg
 
 
@@ -96,6 +98,17 @@ def test_rollouts_do_not_cross_a_document_boundary(encoder):
     assert min(prediction_loss(model, z, tokens, 49, encoder.token_head, every=1)) > 0
 
 
+def test_least_squares_finds_a_linear_world_before_any_step(encoder):
+    model, tokens = WorldModel(encoder, hidden=48), torch.randint(1, 50, (200, 9))
+    turn, states = torch.linalg.qr(torch.randn(32, 32)).Q, [torch.randn(200, 32)]
+    for column in tokens.T[1:]:
+        states.append(0.7 * states[-1] @ turn + F.rms_norm(model.action(column), (32,)))
+    z = torch.stack(states, dim=1)
+    before, _ = prediction_loss(model, z, tokens, 0, encoder.token_head, every=1)
+    fit_linear_part(model, tokens, z)
+    assert prediction_loss(model, z, tokens, 0, encoder.token_head, every=1)[0] < before / 100
+
+
 def test_the_loss_asks_what_an_imagined_state_says(encoder):
     model, tokens = WorldModel(encoder), torch.tensor([[1, 2]])
     z = torch.zeros(1, 2, 32).index_fill(1, torch.tensor([1]), 0.5).requires_grad_()
@@ -103,7 +116,7 @@ def test_the_loss_asks_what_an_imagined_state_says(encoder):
         sum(prediction_loss(model, z, tokens, 0, scale * encoder.token_head, every=1))
         for scale in (0, 1)
     )
-    assert deaf.item() == pytest.approx(0.5**2 / 2) and listening > deaf + 0.1
+    assert deaf.item() == pytest.approx(0.5**2) and listening > deaf + 0.1
     (listening - deaf).backward()  # the KL alone, which does not move the real state
     assert z.grad[0, 0].any() and z.grad[0, 1].abs().max() < 1e-7
 
@@ -160,7 +173,7 @@ def test_a_packed_encoder_gives_the_same_states(encoder, dtype):
 def test_a_compiled_packed_encoder_gives_the_same_state(encoder):
     compiled, states = copy.deepcopy(encoder), []
     fast.pack_encoder(compiled)
-    fast.compile_blocks(compiled)
+    compile_blocks(compiled)
     for each in (encoder, compiled):
         prefixes = Prefixes(each, [[1, 2, 3]], 1)
         prefixes.append(torch.tensor([4]))

@@ -10,7 +10,7 @@ import torch
 
 import plan
 from costs import Cost, heading, learned
-from nanorudder import writing
+from nanorudder import compiling, writing
 from nanorudder.runs import load_run
 from nanorudder.writing import Continuation, generate
 from plan import MODES, Planner
@@ -200,13 +200,18 @@ def test_the_trace_shows_every_term_of_the_energy(run, call):
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
-def test_compiling_does_not_change_the_text(run, call):
-    flags = ["--run", run.folder, "--prompt", "Yesterday we", "--tokens", 8, "--mode", "gradient"]
-    plain = call(plan, *flags)
-    counts = torch._dynamo.utils.counters
-    counts.clear()
+def test_compiling_does_not_change_the_text(run, call, monkeypatch):
+    flags = ["--run", run.folder, "--prompt", "Yesterday we", "--tokens", 60, "--ignore-eos"]
+    flags += ["--mode", "gradient"]  # the text outgrows the context, so its cache is made anew
+    plain, calls, build = call(plan, *flags), [], compiling.compiled
+
+    def counting(*args):
+        step = build(*args)
+        return lambda tensors: calls.append(1) or step(tensors)
+
+    monkeypatch.setattr(compiling, "compiled", counting)
     assert call(plan, *flags, "--compile") == plain
-    assert counts["stats"]["unique_graphs"] > 0
+    assert len(calls) == 60 * run.model.config.layers
 
 
 def test_compiling_without_a_compiler_gets_one_line(run, refusal, monkeypatch):
@@ -240,3 +245,20 @@ def test_the_plainest_recipe_is_an_argmin_that_ignores_the_seed(run, call):
 )
 def test_bad_input_gets_one_line(refusal, flags, cause):
     assert cause in refusal(plan, "--task", "economy", *flags)
+
+
+def test_figures_are_the_same_whether_or_not_someone_watches(
+    run, football, no_numbers, monkeypatch
+):
+    monkeypatch.setattr("nanorudder.record.WAITING", 40)
+    planner, seen = Planner(run, [football], [no_numbers], drafts=3), []
+
+    def watch(step):
+        seen.append(step.drafts[0].steps[-1]["surprise"])
+
+    watched = generate(planner, PROMPTS[:2], 18, ignore_eos=True, watch=watch)
+    for ours, theirs in zip(
+        generate(planner, PROMPTS[:2], 18, ignore_eos=True), watched, strict=True
+    ):
+        assert ours.steps == [pytest.approx(step, abs=1e-4) for step in theirs.steps]
+    assert len(seen) == 18 and min(seen) > 0

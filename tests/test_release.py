@@ -36,6 +36,10 @@ closeness = learned(run, "head.pt").closeness(run.model.state(run.read("A song."
 found = [text.token_ids, closeness.tolist(), residual_energy(run, load_residual(run), text)]
 shutil.copytree("run", "longer")
 train.train(["--resume", "--steps", "16", "--out", "longer"])
+plain = [flag for flag in flags if flag != "--sigreg-z"]
+train.train([*plain, "--out", "staged", "--wm", "0", "--afterwards"])
+shutil.copytree("staged", "staged-longer")
+train.train(["--resume", "--steps", "13", "--out", "staged-longer"])
 print(json.dumps(found))
 """
 PROGRAM = """
@@ -49,6 +53,7 @@ run = open_run("run", None, "cpu", "float32")
 mine = Cost("mine", lambda z: z[..., 0], None, 0.5, 0.3)
 tasks = [learned(run, "cooking", 0, False), heading(run, "A storm."), mine]
 planner = Planner(run, tasks, [], "energy", 0.1, 0.8, 2, 4, "gradient", True, True, True, 0, 0.7)
+assert Planner(run).horizon + 1 == Planner.horizon + 1 == 4
 seen = []
 options = dict(seed=1, stop=["zz"], ban=["q"], ignore_eos=True, watch=seen.append)
 [text] = generate(planner, ["We"], tokens=5, **options)
@@ -103,6 +108,12 @@ def test_its_run_resumes_with_its_own_loss_and_corpus(stored, cache):
     for a, b in zip(ours.model.parameters(), theirs.model.parameters(), strict=True):
         torch.testing.assert_close(a, b, atol=1e-4, rtol=0)
     assert not torch.equal(ours.model.state.weight, torch.eye(32))  # only that loss learns the map
+
+
+def test_its_second_stage_resumes_with_its_own_fit(stored):
+    ours, theirs = trained("--resume", "--steps", 13, "--out", "staged"), open_run("staged-longer")
+    for a, b in zip(ours.model.parameters(), theirs.model.parameters(), strict=True):
+        torch.testing.assert_close(a, b, atol=5e-3, rtol=0)
 
 
 def test_its_variant_opens_plans_and_resumes(stored, call):

@@ -72,11 +72,19 @@ def test_a_weight_tips_two_tasks(run, football):
     [{"candidates": 2}, {"horizon": 1}, {"proposal": "free"}, {"real": False}, {"imagined": False}],
 )
 def test_a_setting_for_single_tokens_implies_one_draft_and_keeps_its_effect(run, football, setting):
-    planner = Planner(run, [football], **setting)
+    costs = [football], [learned(run, "cooking")]
+    planner = Planner(run, *costs, **setting)
     assert planner.drafts == 1
-    assert ids(planner, PROMPTS[:6]) != ids(Planner(run, [football], drafts=1), PROMPTS[:6])
+    assert ids(planner, PROMPTS[:6]) != ids(Planner(run, *costs, drafts=1), PROMPTS[:6])
     with pytest.raises(InputError, match="--drafts 1"):
         Planner(run, [football], drafts=4, **setting)
+
+
+def test_one_draft_imagines_for_a_task_only_with_a_horizon(run, football):
+    runs = run, methods.with_untrained_predictor(run)
+    plain = [ids(replace(Planner(each, [football]), drafts=1)) for each in runs]
+    ahead = [ids(Planner(each, [football], horizon=3), PROMPTS[:6]) for each in runs]
+    assert plain[0] == plain[1] and ahead[0] != ahead[1]
 
 
 def test_the_push_imagines_only_with_a_horizon(run, football):

@@ -34,7 +34,8 @@ from nanorudder.bench.inside import processor
 from nanorudder.bench.maps import maps
 from nanorudder.bench.methods import write_cases
 from nanorudder.bench.partition import joint_perplexity
-from nanorudder.bench.speed import scaling, speed
+from nanorudder.bench.scaling import scaling, waiting
+from nanorudder.bench.speed import speed
 from nanorudder.bench.tables import TABLES
 from nanorudder.cli import Parser, guarded, number, say
 from nanorudder.continuation import Continuation
@@ -127,7 +128,7 @@ def joint(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
 
 
 OTHER_TABLES = {
-    table.__name__: table for table in (judge, joint, speed, scaling, growth, processor)
+    table.__name__: table for table in (judge, joint, speed, waiting, scaling, growth, processor)
 }
 
 

@@ -36,7 +36,7 @@ class TrueRollouts(Planner):
     def futures(self, step: Step, candidates: Tensor, live: Tensor) -> Tensor:
         model, ahead, tokens, states = self.run.model, copy.copy(step.prefixes), candidates, []
         ahead.drafts, ahead.cache = candidates.size(1), replace(ahead.cache)  # a draft for each
-        for _ in range(self.depth + 1):
+        for _ in range(self.horizon + 1):
             ahead.advance(tokens.flatten(), None)
             states.append(model.state(ahead.h))
             tokens = model.logits(ahead.h).argmax(-1)

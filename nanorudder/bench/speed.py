@@ -1,19 +1,15 @@
-"""The bench's tables of time and memory: `python bench.py --model NAME speed scaling`.
+"""The bench's table of time for each token: `python bench.py --model NAME speed`.
 
 Peers run in turn, several times over, and the median counts, so that a busy machine slows them
-all alike. Each figure of memory comes from a new process.
+all alike.
 """
 
 import argparse
 import json
-import multiprocessing
-import os
 import statistics
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -24,11 +20,10 @@ import torch
 from costs import learned
 from nanorudder.bench.figures import Record, markdown
 from nanorudder.cli import has_bfloat16, progress
-from nanorudder.corpus import open_corpus
-from nanorudder.fast import compile_blocks
+from nanorudder.compiling import compile_blocks
 from nanorudder.runs import Run, load_run
 from nanorudder.text import DATA, InputError, read_corpus, read_lines
-from nanorudder.writing import generate
+from nanorudder.writing import generate, prepare, steps
 from plan import Planner
 
 ROUNDS = 3
@@ -45,7 +40,8 @@ Timer = Callable[[int], float]  # from a seed to milliseconds a token
 
 def ours(planner: Planner, batch: int, tokens: int, seed: int) -> float:
     prompts, clock = (PROMPTS * batch)[seed : seed + batch], time.perf_counter()
-    generate(planner, prompts, tokens, seed=seed, ignore_eos=True, watch=lambda step: None)
+    for _ in steps(planner, prepare(planner.run, prompts, tokens), seed, ignore_eos=True):
+        pass  # `generate`, without its progress bar
     return 1000 * (time.perf_counter() - clock) / (batch * tokens)
 
 
@@ -134,54 +130,3 @@ def speed(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
     text = markdown(["ms/token (x free)", *columns], rows)
     text += "\n\n" + markdown(list(moved), [[f"{value:.4g}" for value in moved.values()]])
     return text, columns | {"drift": moved}
-
-
-def peak_megabytes() -> float:
-    """Linux only. `getrusage` would count the parent's peak as well."""
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1000
-
-
-def write_once(folder: Path, dtype: str, length: int, count: int) -> tuple[str, float]:
-    run = load_run(folder, "cpu", dtype)
-    tokens = run.tokenizer.encode(" ".join(read_corpus(DATA / "sample" / "home.jsonl")[:40]))
-    prompts = [run.tokenizer.decode(tokens[first : first + length]) for first in range(count)]
-    planner, clocks = Planner(run, [learned(run, "football")]), [time.perf_counter()]
-    generate(
-        planner, prompts, 16, ignore_eos=True, watch=lambda _: clocks.append(time.perf_counter())
-    )
-    steps = torch.tensor(clocks, dtype=torch.float64).diff().view(-1, 16)  # each batch's
-    reading, writing = steps[:, 0].sum(), 1000 * steps[:, 1:].sum() / (15 * count)
-    return f"{reading:.1f} s for first tokens, then {writing:.1f} ms/token", peak_megabytes()
-
-
-def tokenise_once(megabytes: int) -> tuple[str, float]:
-    """Copies of the bundled sample. It has fewer different words than a real corpus."""
-    sample = b"".join(file.read_bytes() for file in sorted((DATA / "sample").iterdir()))
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)  # the cache goes under the current directory
-        with open("corpus.jsonl", "wb") as file:
-            file.writelines([sample] * (megabytes * 10**6 // len(sample) + 1))
-        clocks = [time.perf_counter()]
-        for _ in range(2):
-            open_corpus(Path("corpus.jsonl"), 3072)
-            clocks.append(time.perf_counter())
-    first, again = clocks[1] - clocks[0], clocks[2] - clocks[1]
-    return f"{first:.1f} s to tokenise, {again:.2f} s to open again", peak_megabytes()
-
-
-def scaling(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
-    """Time and peak memory at ten times the prompt, the prompts and the corpus (Linux, CPU)."""
-    learned(run, "football")
-    write = partial(write_once, run.folder, "float32")
-    jobs = {
-        "1 prompt of 10 tokens, bfloat16": partial(write_once, run.folder, "bfloat16", 10, 1),
-        **{f"1 prompt of {n} tokens": partial(write, n, 1) for n in (10, 100, 1000)},
-        **{f"{n} prompts of 10 tokens": partial(write, 10, n) for n in (32, 320)},
-        **{f"a corpus of {n} MB": partial(tokenise_once, n) for n in (10, 100)},
-    }
-    results = {}
-    for name, job in progress(jobs.items(), len(jobs), "scaling"):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            results[name] = process.submit(job).result()
-    rows = [[name, took, f"{peak:.0f}"] for name, (took, peak) in results.items()]
-    return markdown(["work", "time", "peak MB"], rows), results

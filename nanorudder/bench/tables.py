@@ -61,7 +61,7 @@ def topics(setting: Setting) -> Table:
         "gradient, imagining": {"mode": "gradient", "horizon": 3},
         "energy": {},
         "energy, one draft": {"drafts": 1},
-        "energy, one draft, nothing imagined": {"imagined": False},
+        "energy, one draft, imagining": {"drafts": 1, "horizon": 3},
         "energy, no caution": {"caution": 0},
         "prompting + energy": {"prompting": True},
     }
@@ -160,8 +160,8 @@ def avoid(setting: Setting) -> Table:
 
     tuning = ("football", "music", "astronomy", "economy", "animals")
     names = tuning if setting.tune else ("cooking", "medicine")
-    methods = BASICS | {"energy, one draft": {"drafts": 1}}
-    methods |= {"value head": {"value": True}}
+    methods = BASICS | {"value head": {"value": True}, "energy, 9 drafts": {"drafts": 9}}
+    methods |= {"energy, one draft": {"drafts": 1}, "one draft, not imagining": {"imagined": False}}
     return Table("on the topic", [*map(case, names)], methods, columns=("tokens",))
 
 
