@@ -325,11 +325,11 @@ def above_floor(gains: Tensor) -> Tensor:
 
 def pull(step: Step, frequency: Tensor) -> Tensor | None:
     """(R, V): towards the missing words and the ending, harder as the room runs out."""
-    if not any(text.completion for text in step.drafts):
+    wants = [list(text.wanted()) for text in step.drafts]
+    if not any(wants):
         return None
     bonus = torch.zeros_like(step.log_p)
-    for row, text in enumerate(step.drafts):
-        wanted = list(text.wanted())
+    for row, (text, wanted) in enumerate(zip(step.drafts, wants, strict=True)):
         urgency = min(1, SPACING * len(wanted) / max(1, text.room - len(text.completion)))
         for token, begun in wanted:
             bonus[row, token] = 2 if begun else urgency

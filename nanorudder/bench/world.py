@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from nanorudder.bench.cases import FREE, Method, Setting, Table
-from nanorudder.bench.limits import words
+from nanorudder.bench.limits import endings, words
 
 
 def look_ahead(**shared: Any) -> dict[str, Method]:
@@ -36,9 +36,20 @@ def world_guard(setting: Setting) -> Table:
     return Table("with digits", [setting.digits_case()], methods, tokens=24)
 
 
+def with_and_without(table: Table, drafts: int) -> Table:
+    """The baseline spends the time that imagining takes on more drafts."""
+    plain: Method = {"imagines": False}
+    methods = {f"no imagination, {drafts} drafts": plain | {"drafts": drafts}, "energy": {}}
+    return replace(
+        table, methods=methods | {"no imagination": plain, "untrained": {"untrained": True}}
+    )
+
+
 def world_words(setting: Setting) -> Table:
     """Whether it helps the search to place required words. Needs --commongen FILE."""
-    table, plain = words(setting), {"imagines": False}
-    methods: dict[str, Method] = {"free": table.methods["free"], "energy": {}}
-    methods |= {"no imagination": plain, "no imagination, 12 drafts": plain | {"drafts": 12}}
-    return replace(table, methods=methods | {"untrained": {"untrained": True}}, blind=False)
+    return with_and_without(words(setting), 12)
+
+
+def world_endings(setting: Setting) -> Table:
+    """Whether it helps the search to reach a required ending."""
+    return with_and_without(endings(setting), 9)
