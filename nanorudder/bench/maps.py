@@ -39,7 +39,7 @@ CONTROL, JUDGE = "reg1", "reg1-lat1o"
 ROWS = {name: f"--preset {name}" for name in PRESETS}
 ROWS |= {"wm0.01-sz1": "--wm 0.01 --sigreg-z", "anchored": "--preset wm1n2e-sz1-ss1 --anchor"}
 ROWS |= {"wm1": "--wm 1"}
-RESEEDED = (CONTROL, "wm1-sz1", "wm0.01-sz1", "anchored")
+RESEEDED = (CONTROL, "wm1-sz1", "anchored")
 TEXTS = 100
 LONG, JUDGED = 96, 32  # tokens of a long text, and the last so many that are judged
 

@@ -160,7 +160,7 @@ def avoid(setting: Setting) -> Table:
 
     tuning = ("football", "music", "astronomy", "economy", "animals")
     names = tuning if setting.tune else ("cooking", "medicine")
-    methods = BASICS | {"value head": {"value": True}, "energy, 9 drafts": {"drafts": 9}}
+    methods: dict[str, Method] = BASICS | {"value head": {"value": True}}
     methods |= {"energy, one draft": {"drafts": 1}, "one draft, not imagining": {"imagined": False}}
     return Table("on the topic", [*map(case, names)], methods, columns=("tokens",))
 
