@@ -30,6 +30,7 @@ from nanorudder.checks import Default, check, several
 from nanorudder.cli import Parser, guarded, number, say
 from nanorudder.compiling import compile_blocks
 from nanorudder.continuation import Continuation
+from nanorudder.drafts import AVERAGE_RATE
 from nanorudder.resampling import open_residual
 from nanorudder.research import planning as research
 from nanorudder.runs import Run, open_run
@@ -130,9 +131,10 @@ class Planner:
             "residual": self.gamma * residual,  # it corrects -log p, so it has the same weight
         }
 
-    def cost(self, states: Tensor) -> Tensor:
-        """Tasks and guardrails alone, on some states (..., S, C)."""
-        tasks = [c.weight * c.task(states).mean(-1) for c in self.tasks]
+    def cost(self, states: Tensor, averages: Tensor | None = None) -> Tensor:
+        """Tasks and guardrails alone, on states (..., S, C). Tasks read `averages`, if given."""
+        about = states if averages is None else averages
+        tasks = [c.weight * c.task(about).mean(-1) for c in self.tasks]
         guardrails = [c.weight * c.guardrail(states).amax(-1) for c in self.guards]
         return sum(tasks + guardrails, torch.zeros_like(states[..., 0, 0]))
 
@@ -412,7 +414,7 @@ def descend(
     def follow(route: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
         """A route's energy, the part of it that is costs, and its actions."""
         state, prior, divergence = step.z, first, torch.zeros_like(first[:, 0])
-        predict, states, actions = step.predictor(rows), [], []
+        predict, states, averages, actions = step.predictor(rows), [], [step.average], []
         for i, tilt in enumerate((route @ embeddings.mT).requires_grad_().unbind(1)):
             if i > 0:
                 prior = (model.state.to_h(state)[:, None] @ token_head.mT)[:, 0].log_softmax(-1)
@@ -421,7 +423,9 @@ def descend(
             actions.append((tilted.exp()[:, None] @ embeddings)[:, 0])
             state = predict(state, actions[-1])
             states.append(state)
-        costs = planner.cost(torch.stack(states, dim=1))
+            averages.append(averages[-1].lerp(state, AVERAGE_RATE))
+        # If every single state had to be on topic, the route would be a pile of topic words.
+        costs = planner.cost(torch.stack(states, dim=1), torch.stack(averages[1:], dim=1))
         return (costs + planner.gamma * divergence).detach(), costs, actions
 
     with torch.enable_grad():

@@ -110,6 +110,17 @@ def test_mpc_lowers_its_routes_energy_and_starts_from_the_rest(run, football, mo
     assert torch.equal(warm[:, :-1], found[:, 1:])
 
 
+def test_mpc_plans_no_more_topic_words_for_a_text_that_has_arrived(run, football, monkeypatch):
+    calls, descend = [], plan.descend
+    monkeypatch.setattr(plan, "descend", lambda *args: calls.append(args) or descend(*args))
+    first_channel = replace(football, closeness=lambda z: z[..., 0], target=100)
+    generate(Planner(run, [first_channel], mode="mpc"), ["The old man"], 1)
+    planner, step, log_q, route = calls[0]
+    assert descend(planner, step, log_q, route)[1].any()
+    arrived = replace(step, average=step.average + 1e4)
+    assert not descend(planner, arrived, log_q, route)[1].any()
+
+
 @pytest.mark.parametrize(("mode", "gate"), [*((mode, 2) for mode in MODES), ("energy", 0)])
 def test_a_prompt_gives_the_same_text_alone_and_in_a_batch(run, football, no_numbers, mode, gate):
     prompts = ["", "It was a very long day for all of us. " * 9, "1910", "a=b é 😀 日本"]
