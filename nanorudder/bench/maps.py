@@ -153,7 +153,7 @@ def cells(found: Record, control: float, source: dict[str, str]) -> list[dict[st
     digits = changes("unguarded", "imagined", "real", "guarded")
     model = {
         "generator": beside(cost, "generator"),
-        "imagined": figures("{imagined_perplexity:.1f}"),
+        "imagined": figures("{imagined_perplexity:.1f}") if "imagined" in found else "",
         "cosine, copy": figures("{prediction_cosine:.2f} {copy_cosine:.2f}"),
         "variance, rank": figures("{state_variance:.2f} {effective_rank:.0f}"),
         "level 2: cosine, copy": figures("{level2_cosine:.2f} {level2_copy_cosine:.2f}"),
