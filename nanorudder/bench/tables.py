@@ -59,6 +59,7 @@ def topics(setting: Setting) -> Table:
         "mpc": {"mode": "mpc"},
         "mpc, untrained": {"mode": "mpc", "untrained": True},
         "gradient, imagining": {"mode": "gradient", "horizon": 3},
+        "gradient, imagining, untrained": {"mode": "gradient", "horizon": 3, "untrained": True},
         "energy": {},
         "energy, one draft": {"drafts": 1},
         "energy, one draft, imagining": {"drafts": 1, "horizon": 3},

@@ -47,7 +47,7 @@ def with_and_without(table: Table, drafts: int) -> Table:
 
 def world_words(setting: Setting) -> Table:
     """Whether it helps the search to place required words. Needs --commongen FILE."""
-    return with_and_without(words(setting), 12)
+    return with_and_without(words(setting), 15)
 
 
 def world_endings(setting: Setting) -> Table:
