@@ -219,7 +219,7 @@ def fit(
 ) -> dict[str, Any]:
     dreams //= 2 if counters else 1
     dreamed = gather_states(run, examples, dreams, seed)
-    groups = [[z for _, z in dreamed], list(run.model.state(run.background).chunk(64))]
+    groups = [[z for _, z in dreamed], list(run.ordinary.chunk(64))]
     if counters:
         groups.append([z for _, z in gather_states(run, counters, dreams, seed)])
     means = torch.stack([torch.cat(group).mean(0) for group in groups])
@@ -266,7 +266,7 @@ def open_head(
 
 
 def target_of(run: Run, closeness: Closeness) -> float:
-    scatter = closeness(run.model.state(run.background)).std().item()
+    scatter = closeness(run.ordinary).std().item()
     return min(1, max(TARGET, CLEAR * scatter))
 
 

@@ -55,11 +55,16 @@ class Run:
         return self.origin.get("imagines", True)
 
     @cached_property
+    def ordinary(self) -> Tensor:
+        """(N, C): the background as z."""
+        return self.model.state(self.background).detach()
+
+    @cached_property
     def whitening(self) -> Tensor:
         """(C, C): evens out the directions of z, which a short training leaves uneven."""
         if "name" in self.origin:  # a frozen encoder's z is whitened already
             return torch.eye(self.model.config.width, device=self.device)
-        return whitener(self.model.state(self.background))
+        return whitener(self.ordinary)
 
     @cached_property
     def metric(self) -> Tensor:

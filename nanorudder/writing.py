@@ -90,7 +90,7 @@ def warn_of_failed_tasks(planner: Any, texts: list[Continuation]) -> None:
     run, judged = planner.run, [text for text in texts if len(text.token_ids) >= 16]
     for i, task in enumerate(planner.tasks if judged and planner.mode != "free" else ()):
         if task.weight and not task.reads_tokens:
-            closeness = task.closeness(run.model.state(run.background))
+            closeness = task.closeness(run.ordinary)
             passages = closeness[: len(closeness) // 16 * 16].view(-1, 16).mean(1)
             reached = sum(text.closeness[i] for text in judged) / len(judged)
             if reached <= (ordinary := passages.cpu().quantile(0.75).item()):
