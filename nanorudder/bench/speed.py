@@ -26,7 +26,7 @@ from nanorudder.text import DATA, InputError, read_corpus, read_lines
 from nanorudder.writing import generate, prepare, steps
 from plan import Planner
 
-ROUNDS = 3
+ROUNDS = 7  # fewer are quicker, but leave the ratios too noisy to compare
 PROMPTS = read_lines(DATA / "bench" / "prompts" / "test.txt")
 METHODS: dict[str, dict[str, Any]] = {
     "free": {"mode": "free"},
