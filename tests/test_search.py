@@ -118,6 +118,13 @@ def test_the_twist_favours_the_tokens_that_really_lead_up_to_a_missing_word(run)
     assert torch.stack((real, gains)).corrcoef()[0, 1] > 0.5
 
 
+def test_an_ending_alone_is_reached_without_imagination_even_beside_required_words(run):
+    untrained = Planner(methods.with_untrained_predictor(run))
+    endings = [{"prompt": prompt, "end_with": "the ball."} for prompt in PROMPTS[:3]]
+    beside = ids(Planner(run), [*endings, {"prompt": "We", "require": ["ball"]}], 12)
+    assert beside[:3] == ids(untrained, endings, 12)
+
+
 def test_a_stream_gives_the_text_in_pieces_before_it_is_finished(run, football):
     planner = Planner(run, [football])
     pieces = list(stream(planner, "We", 200, seed=2, ignore_eos=True, stop="zz"))

@@ -21,7 +21,7 @@ from nanorudder.bench.cases import (
     sentences,
 )
 from nanorudder.bench.limits import endings, phrases, words
-from nanorudder.bench.world import world_endings, world_guard, world_task, world_words
+from nanorudder.bench.world import world_guard, world_task, world_words
 from nanorudder.text import DATA, InputError, read_corpus, read_examples, read_lines
 
 
@@ -201,6 +201,6 @@ TABLES = {
     for table in (
         *(sense, words, endings, phrases, chat),
         *(topics, curve, fudge, sentiment, context, long, pairs, digits, avoid, gating),
-        *(ablations, world_task, world_guard, world_words, world_endings, modes, residual),
+        *(ablations, world_task, world_guard, world_words, modes, residual),
     )
 }

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from nanorudder.bench.cases import FREE, Method, Setting, Table
-from nanorudder.bench.limits import endings, words
+from nanorudder.bench.limits import words
 
 
 def look_ahead(**shared: Any) -> dict[str, Method]:
@@ -36,20 +36,10 @@ def world_guard(setting: Setting) -> Table:
     return Table("with digits", [setting.digits_case()], methods, tokens=24)
 
 
-def with_and_without(table: Table, drafts: int) -> Table:
-    """The baseline spends the time that imagining takes on more drafts."""
-    plain: Method = {"imagines": False}
-    methods = {f"no imagination, {drafts} drafts": plain | {"drafts": drafts}, "energy": {}}
-    return replace(
-        table, methods=methods | {"no imagination": plain, "untrained": {"untrained": True}}
-    )
-
-
 def world_words(setting: Setting) -> Table:
     """Whether it helps the search to place required words. Needs --commongen FILE."""
-    return with_and_without(words(setting), 15)
-
-
-def world_endings(setting: Setting) -> Table:
-    """Whether it helps the search to reach a required ending."""
-    return with_and_without(endings(setting), 9)
+    plain: Method = {"imagines": False}
+    # The baseline spends the time that imagining takes on more drafts.
+    methods: dict[str, Method] = {"no imagination, 15 drafts": plain | {"drafts": 15}, "energy": {}}
+    methods |= {"no imagination": plain, "untrained": {"untrained": True}}
+    return replace(words(setting), methods=methods)
