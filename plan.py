@@ -141,8 +141,9 @@ class Planner:
     @cached_property
     def vetoes(self) -> list[Tensor]:
         """For each guardrail, how far each token (V,) is one of its own, from 0 to 1."""
-        none, known = torch.zeros_like(self.run.frequency), (c.actions for c in self.guards)
-        return [above_floor(a) if self.action and a is not None else none for a in known]
+        none = torch.zeros_like(self.run.frequency)
+        known = [cost.actions if self.action else None for cost in self.guards]
+        return [none if actions is None else above_floor(actions) for actions in known]
 
     @cached_property
     def forbidden(self) -> Tensor:
@@ -206,14 +207,13 @@ class Planner:
 
         log q(a) += log sum over b of p(b | the state imagined after a) * exp(pull(b))
         """
-        has_words = [[bool(text.require)] for text in step.drafts]  # it does not help an ending
-        if step.pull is None or not (self.run.imagines and [True] in has_words):
-            return log_q
+        if step.pull is None or not (self.run.imagines and any(t.require for t in step.drafts)):
+            return log_q  # an ending alone gains nothing from it
         tokens, (pulls, words) = (log_q + step.pull).topk(LEADS).indices, step.pull.topk(LEADS)
         rows = torch.arange(tokens.numel(), device=tokens.device) // LEADS
         z = step.predictor(rows)(step.z[rows], self.run.model.action(tokens.flatten()))
         chances = self.run.chances(z.unflatten(0, tokens.shape), words)  # (R, tokens, words)
-        gain = (chances * pulls.expm1()[:, None]).sum(-1).log1p() * log_q.new_tensor(has_words)
+        gain = (chances * pulls.expm1()[:, None]).sum(-1).log1p() * step.has_words()
         gain *= step.pull.gather(1, tokens) == 0  # or one missing word would bring on the next
         return log_q.scatter_add(1, tokens, gain - gain.amin(1, keepdim=True))
 

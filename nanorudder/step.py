@@ -89,6 +89,10 @@ class Step:
         last = self.recent
         return ((last[:, 1:-1] == last[:, -1:]) & (last[:, :-2] == last[:, -2:-1])).float()
 
+    def has_words(self) -> Tensor:
+        """(R, 1): 1 for the rows whose prompt has required words."""
+        return self.log_p.new_tensor([[bool(text.require)] for text in self.drafts])
+
     def pulled(self, log_q: Tensor) -> Tensor:
         return log_q if self.pull is None else log_q + self.pull
 

@@ -25,7 +25,7 @@ class Valued(Planner):
         model, generator = self.run.model, torch.Generator().manual_seed(0)
         tokens = self.run.by_frequency[:USUAL]
         head, states = model.encoder.token_head[tokens].float(), []
-        z = start = model.state(self.run.background[::2])
+        z = start = self.run.ordinary[::2]
         for _ in range(ROLLOUT):
             chances = (model.state.to_h(z) @ head.T).softmax(-1).cpu()
             drawn = chances.multinomial(1, generator=generator)[:, 0].to(z.device)
