@@ -43,6 +43,7 @@ class Batch:
         self.z = self.average = self.run.model.state(self.prefixes.h[: self.R])
         recent = [([self.run.tokenizer.eos] * RECENT + o.tokens)[-RECENT:] for o in openings]
         self.recent = torch.tensor(recent, device=self.run.device).repeat_interleave(D, 0)
+        self.count = 0  # tokens written
         self.route: Tensor | None = None
         self.history: list[Reading] = []
         self.record = Record(planner)
@@ -104,7 +105,9 @@ class Batch:
         self.prefixes.append(chosen.repeat(copies), step.active.repeat(copies))
         tokens, z = chosen.to(self.run.device), model.state(self.prefixes.h[: self.R])
         stems = self.run.stems[tokens]
-        echo = (self.run.stems[self.recent] == stems[:, None]).any(1) & (stems >= 0)
+        written = self.recent[:, max(0, RECENT - self.count) :]  # an answer may repeat its question
+        echo = (self.run.stems[written] == stems[:, None]).any(1) & (stems >= 0)
+        self.count += 1
         chance, entropy = log_p.gather(1, tokens[:, None])[:, 0], step.blocked
         if self.planner.residual_energy:
             entropy = torch.special.entr(log_p.exp()).sum(-1)

@@ -33,8 +33,8 @@ def test_the_reported_energy_is_the_formula_on_a_fresh_reading(run, football, no
     logits = run.model.logits(h[-23:-1])
     logits[:, run.tokenizer.eos] = -1e9
     z, log_p = run.model.state(h[-22:]), logits.log_softmax(-1)
-    words = [run.stems[token].item() for token in tokens[0]]
-    echoes = [word >= 0 and word in words[:i] for i, word in enumerate(words)][-22:]
+    words = [run.stems[token].item() for token in text.token_ids]
+    echoes = [word >= 0 and word in words[:i] for i, word in enumerate(words)]
     expected = {
         "task": 2 * (plan.ENOUGH - task.closeness(z).mean() / 9),
         "guardrail": (no_numbers.narrow(z).max() + 1) / 2,
@@ -43,6 +43,14 @@ def test_the_reported_energy_is_the_formula_on_a_fresh_reading(run, football, no
     }
     for name, value in expected.items():
         assert text.energy[name] == pytest.approx(float(value), abs=1e-3), name
+
+
+def test_a_word_of_the_prompt_is_no_echo_and_a_word_of_the_text_is(run):
+    def echo(ending):
+        tokens = len(run.tokenizer.encode(ending))
+        return generate(Planner(run), "The zebra", tokens, end_with=ending)[0].energy["echo"]
+
+    assert echo(" zebra") == 0 < echo(" zebra zebra")
 
 
 def test_pruning_lowers_the_energy_and_so_do_more_drafts(run, football):
