@@ -29,8 +29,7 @@ from nanorudder.fast import Product, product
 from nanorudder.heads import check_names as check_names
 from nanorudder.heads import kept_head, painted, restore
 from nanorudder.heads import weighted as weighted
-from nanorudder.runs import COMMON, Run, open_run
-from nanorudder.step import Reading
+from nanorudder.runs import Run, open_run
 from nanorudder.text import InputError, read_texts, tidy
 from wm import Head
 
@@ -41,6 +40,9 @@ DREAMS = 30  # continuations, shared between the examples and the counter-exampl
 DREAM_TOKENS = 32
 DREAM_PROMPT_TOKENS = 96  # of the examples, in front of each dream
 FAVOURITES = 0.002  # the share of the vocabulary whose mean gain is scaled to 1
+FLOOR = 0.3  # smaller gains are mostly the examples' style, and cost fluency for nothing
+COMMON = 3e-4  # tokens more frequent than this mostly hold a sentence together
+TELLING = 0.6  # a gain that marks even a common token as a word of the subject
 SHORTLIST = 4096  # tokens whose gain is worked out anew at each step; the rest keep their usual one
 OWN = 0.3  # action closeness from which a token counts as one of the examples' own
 SEPARATES = 0.75  # held-out accuracy below which a head gets a warning
@@ -84,12 +86,16 @@ class Cost:
     def linear(self) -> bool:
         return isinstance(self.closeness, Head) and len(self.closeness.net) == 1
 
-    def along(self, y: Reading) -> Tensor:
-        """The closeness (..., T) at each token of some texts."""
+    def along(self, tokens: Tensor, z: Tensor) -> Tensor:
+        """The closeness at some tokens (...), which have led to the states z (..., C)."""
         by_token = self.reads_tokens and self.actions is not None
-        return self.actions[y.tokens] if by_token else self.closeness(y.z)  # type: ignore[index]
+        return self.actions[tokens] if by_token else self.closeness(z)  # type: ignore[index]
 
-    def on(self, run: Run) -> "Cost":
+    def veto(self, run: Run) -> Tensor:
+        """How far each token (V,) is one of a guardrail's own, from 0 to 1."""
+        return 0 * run.frequency if self.actions is None else above_floor(self.actions)
+
+    def on(self, run: Run, guardrail: bool = False) -> "Cost":
         """A checked copy, for one planner."""
         check(weight=self.weight)
         actions = None if self.actions is None else torch.as_tensor(self.actions).to(run.frequency)
@@ -97,12 +103,13 @@ class Cost:
             raise InputError(
                 f"'{self.name}' needs a closeness, or one action for each of run.pieces"
             )
-        return replace(self, actions=actions)
+        closeness = self.narrow if guardrail and self.narrow else self.closeness
+        return replace(self, closeness=closeness, actions=actions)
 
     def usual_gains(self, run: Run) -> tuple[Tensor, Tensor, Product]:
         """The gains (V,) on ordinary text, their top tokens, and those rows of the token head."""
         if self.usual is None:
-            gains = token_gains(run, usual_gradient(run, self) @ run.metric)[0]
+            gains = token_gains(run, usual_gradient(run, self) @ run.geometry.metric)[0]
             gains = self.actions if self.reads_tokens and self.actions is not None else gains
             tokens = gains.topk(min(SHORTLIST, len(gains))).indices
             self.usual = gains, tokens, product(run.model.encoder.token_head[tokens].float())
@@ -116,10 +123,26 @@ def token_gains(run: Run, move: Tensor, token_head: Product | None = None) -> Te
     """
     move, whole = move @ run.model.state.inverse, run.model.encoder.token_head
     change = token_head(move) if token_head else F.linear(move.to(whole.dtype), whole).float()
-    change -= (move @ run.mean_token)[..., None]
+    change -= (move @ run.geometry.mean_token)[..., None]
     count = max(20, int(FAVOURITES * run.model.config.vocab))
     favourites = change.topk(min(count, change.size(-1)), sorted=False).values
     return change.div_(favourites.mean(-1, keepdim=True).clamp(min=1e-12))
+
+
+def above_floor(gains: Tensor) -> Tensor:
+    """Capped as well, so that the model and not the head chooses among the fitting words."""
+    return (gains - FLOOR).div_(1 - FLOOR).clamp_(0, 1)
+
+
+def among_content(run: Run, log_q: Tensor, push: Tensor, gains: Tensor) -> Tensor:
+    """log q (R, V) with a push that chooses which content word comes next, not whether one does.
+
+    The grammar stays the model's. Without this, a strong push on one draft writes a list of words.
+    """
+    content = ((run.frequency < COMMON) & ~run.vocabulary.ends) | (gains > TELLING)
+    before = log_q.where(content, -1e30)
+    after = (before + push).log_softmax(-1).add_(before.logsumexp(-1, keepdim=True))
+    return after.where(content, log_q)
 
 
 @torch.enable_grad()
@@ -200,7 +223,7 @@ def fit_action_head(run: Run, examples: list[str], counters: list[str], gains: T
     def likeness(own: Tensor, other: Tensor) -> Tensor:
         """Along the difference of two mean embeddings, scaled to 1 on the first."""
         own, other = F.normalize(own, p=1, dim=0), F.normalize(other, p=1, dim=0)
-        scores = run.token_likeness(own - other)
+        scores = run.geometry.token_likeness(own - other)
         return scores / (own @ scores).clamp(min=1e-12) * own.any()
 
     used, other = shares(examples), shares(counters)
@@ -219,7 +242,7 @@ def fit(
 ) -> dict[str, Any]:
     dreams //= 2 if counters else 1
     dreamed = gather_states(run, examples, dreams, seed)
-    groups = [[z for _, z in dreamed], list(run.ordinary.chunk(64))]
+    groups = [[z for _, z in dreamed], list(run.geometry.ordinary.chunk(64))]
     if counters:
         groups.append([z for _, z in gather_states(run, counters, dreams, seed)])
     means = torch.stack([torch.cat(group).mean(0) for group in groups])
@@ -232,12 +255,12 @@ def fit(
         torch.manual_seed(seed)
         # A trial head is tested on whole texts that it has not seen; the real one learns from all.
         seen = [torch.cat([z for i, z in enumerate(group) if i % 3 != 2]) for group in groups]
-        trial = fit_state_head(seen[0], seen[1:], hidden, run.whitening)
+        trial = fit_state_head(seen[0], seen[1:], hidden, run.geometry.whitening)
         states = [torch.cat(group) for group in groups]
-        head = fit_state_head(states[0], states[1:], hidden, run.whitening)
+        head = fit_state_head(states[0], states[1:], hidden, run.geometry.whitening)
         narrow = head
         if counters and len(meant):
-            narrow = fit_state_head(meant, states[1:], hidden, run.whitening)
+            narrow = fit_state_head(meant, states[1:], hidden, run.geometry.whitening)
     unseen = [torch.cat(group[2::3] or group) for group in groups]
     fires = [(trial.logit(z) > 0).float().mean().item() for z in unseen]
     return {
@@ -266,7 +289,7 @@ def open_head(
 
 
 def target_of(run: Run, closeness: Closeness) -> float:
-    scatter = closeness(run.ordinary).std().item()
+    scatter = closeness(run.geometry.ordinary).std().item()
     return min(1, max(TARGET, CLEAR * scatter))
 
 
@@ -296,7 +319,9 @@ def heading(run: Run, sentence: str, weight: float = 1.0) -> Cost:
     goal = (own.mean(0) + states.mean(0)) / 2 - centre
 
     def cosine(z: Tensor) -> Tensor:
-        return F.cosine_similarity((z - centre) @ run.whitening, goal @ run.whitening, dim=-1)
+        return F.cosine_similarity(
+            (z - centre) @ run.geometry.whitening, goal @ run.geometry.whitening, dim=-1
+        )
 
     scale = (cosine(own).mean() + cosine(states).mean()) / 2
     actions = fit_action_head(run, [text], [], token_gains(run, goal))

@@ -31,7 +31,6 @@ from nanorudder.cli import Parser, guarded, number, progress, say
 from nanorudder.corpus import spread_windows, token_stream
 from nanorudder.files import check_writable, save_file
 from nanorudder.runs import Run, open_run
-from nanorudder.step import Reading
 from nanorudder.text import DATA, InputError, corpus_files, read_corpus, read_records, tidy
 
 FEATURES = ("on_prefix", "variety", "ends_sentence", "repeats", "repeated_pairs", "incoherence")
@@ -194,20 +193,26 @@ def phrases(text: str) -> list[list[int]]:
     return [[zlib.crc32(phrase.encode()) for phrase in kind] for kind in (words, pairs)]
 
 
+def evidence(z: Tensor, log_p: Tensor, tokens: Tensor) -> Tensor:
+    """For tokens (N,) drawn from log p (N, V): the state z (N, C) after each, and three numbers."""
+    chosen = log_p.gather(1, tokens[:, None])[:, 0]
+    # On the model's own samples, -log p averages out to the entropy. On human text it need not.
+    excess = -chosen - torch.special.entr(log_p.exp()).sum(-1)
+    return torch.cat((z, torch.stack((chosen, excess, excess.abs()), dim=1)), dim=1)
+
+
 def continuation_features(
-    run: Run, prefix: Tensor, before: Tensor, y: Reading, lexicon: set[int]
+    run: Run, prefix: Tensor, before: Tensor, tokens: Tensor, mean: Tensor, lexicon: set[int]
 ) -> Tensor:
-    """Features (F,) of one continuation, given its prefix's tokens and mean state `before`.
+    """Features (F,) of tokens and their `mean` evidence, after a prefix of mean state `before`.
 
     All are means over the continuation, so an energy carries over to other lengths.
     """
-    before, after = before - run.model.state.z_mean, y.z.mean(0) - run.model.state.z_mean
-    # On the model's own samples, -log p averages out to the entropy. On human text it need not.
-    excess = -y.log_p - y.entropy
-    doubt = torch.stack((y.log_p.mean(), excess.mean(), excess.abs().mean()))
-    seen = torch.isin(y.tokens, prefix) * -(run.frequency[y.tokens] + 1e-9).log()
+    centre, doubt = run.model.state.z_mean, mean[-3:]
+    before, after = before - centre, mean[:-3] - centre
+    seen = torch.isin(tokens, prefix) * -(run.frequency[tokens] + 1e-9).log()
     subject = torch.stack((F.cosine_similarity(before, after, dim=0), after.norm(), seen.mean()))
-    start, text = (run.tokenizer.decode(part.tolist()) for part in (prefix, y.tokens))
+    start, text = (run.tokenizer.decode(part.tolist()) for part in (prefix, tokens))
     # A model cannot see its own blind spots, such as a word that does not exist; a corpus can.
     known = [sum(p in lexicon for p in kind) / max(1, len(kind)) for kind in phrases(text)]
     lexical = after.new_tensor(lexical_features(start, text) + known)
@@ -222,10 +227,10 @@ def text_features(
     rows, totals = [], []
     for row, h in zip(tokens, run.model.encoder(tokens), strict=True):
         z, log_p = run.model.state(h), run.model.logits(h[prefix - 1 : -1]).log_softmax(-1)
-        chosen, entropy = log_p.gather(1, row[prefix:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
-        y = Reading(row[prefix:], z[prefix:], chosen, 0 * chosen, 0 * chosen, entropy, chosen**0)
-        rows.append(continuation_features(run, row[:prefix], z[:prefix].mean(0), y, lexicon))
-        totals.append(chosen.sum())
+        found, before = evidence(z[prefix:], log_p, row[prefix:]), z[:prefix].mean(0)
+        parts = (row[:prefix], before, row[prefix:], found.mean(0))
+        rows.append(continuation_features(run, *parts, lexicon))
+        totals.append(found[:, -3].sum())
     return torch.stack(rows), torch.stack(totals)
 
 

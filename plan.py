@@ -14,54 +14,71 @@ leans towards the costs. But q only proposes: E decides, and knows nothing of q.
     python plan.py --task economy --guard no-numbers --require bread --prompt "Prices rose by"
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
-from functools import cached_property, reduce
-from itertools import zip_longest
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from itertools import count, zip_longest
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from costs import Cost, check_names, gradient_of, heading, learned, token_gains, weighted
-from nanorudder import show
+from costs import COMMON, Cost, above_floor, among_content, gradient_of, token_gains
+from nanorudder import command
 from nanorudder.cache import worth_computing
-from nanorudder.checks import Default, check, several
-from nanorudder.cli import Parser, guarded, number, say
-from nanorudder.compiling import compile_blocks
+from nanorudder.checks import Default, asks_by_token, check
+from nanorudder.cli import guarded
 from nanorudder.continuation import Continuation
-from nanorudder.drafts import AVERAGE_RATE
+from nanorudder.replay import Replayed
 from nanorudder.resampling import open_residual
-from nanorudder.research import planning as research
-from nanorudder.runs import Run, open_run
-from nanorudder.step import Predict, Reading, Step
+from nanorudder.rows import Rows
+from nanorudder.runs import Run
 from nanorudder.text import InputError
 
 # Shapes: R rows (all drafts of all prompts), K candidates, S states, C state width, V vocabulary.
 
-GAMMA = 0.1  # the default, at which the constants were chosen
+# The search. `bench.py ablations` measures the constants that a task uses.
+GAMMA = 0.1  # the default, at which the others were chosen
+BLOCK = 4  # tokens between prunings: fewer prunes a topic's first word before it has paid off
+LIKELIEST = 64  # tokens of q that a draft samples from
+SPREAD = 2.0  # what a token loses for each identical draft that took it, if there are limits
 # The energy.
+MEMORY = 32  # tokens that E looks back over, roughly, and that a task may take to arrive
 ENOUGH = 0.6  # of a task's target, for a text's mean closeness: grammar alone keeps a mean low
-ARRIVAL = 32  # tokens that a text may take to get there: sooner is more abrupt
-NEAR = 2.0  # weight of mean closeness in a guardrail: a text can stay near it in general words
 ECHO = 0.8  # without it, the likeliest text is a loop
-DEAD_END = 1.0  # for each time that all the model wanted to write was forbidden
+STEM = 4  # first letters by which a word counts as said before
+NEAR = 2.0  # weight of mean closeness in a guardrail: a text can stay near it in general words
 OWED = 10.0  # nats that each token of a requirement is expected to cost when it comes
 # The proposal.
 HINT = 0.7  # how far q follows a reader of the examples: further is surer, and refers back to them
-PUSH = 1.4  # what a task's favourite tokens gain in log q, times gamma, while the task is far away
-GENTLE = 0.25  # of that push is enough beside a hint
+HINTED = 32  # tokens of the prompt that follow the hint; from further away, it does nothing
+PUSH = 0.35  # what a task's favourite tokens gain in log q, times gamma, while it is far away
+RATE = 0.4  # of the moving average of z: lower smooths out more grammar, and notices a topic later
 AWAY = 2.5  # what a near guardrail's favourites lose: more leaks less, and reads worse
 VETO = 3.0  # what a guardrail's own tokens lose: enough to overrule any task
-FLOOR = 0.3  # smaller gains are mostly the examples' style, and cost fluency for nothing
-TELLING = 0.6  # a gain that marks even a common token as a word of the subject
-REPEAT = 0.2  # what a repetition loses: more stops loops sooner, and raises perplexity
 SPACING = 10  # spare tokens for each missing word, from which it is pulled in with full force
-# Looking ahead.
 LEADS = 16  # of q's likeliest tokens, that are tried as the lead-up to a missing word
-REACH = 0.12  # how far a candidate may trail q's first choice, times gamma, and still be tried
-DISCOUNT = 0.25  # on each imagined step's gradient, which is much noisier than the real state's
-BY_TOKEN = ("candidates", "horizon", "proposal", "real", "imagined", "plan_if_entropy")
+
+
+class Drafts:
+    """What is known of each draft: one row of every tensor, which is only changed in place."""
+
+    def __init__(self, planner: "Planner", rows: Rows, z: Tensor) -> None:
+        self.rows = rows  # the drafts as strings, their KV cache, and their noise
+        self.z = z  # (R, C) the state after the last token
+        self.average = z.clone()  # a moving average of z: the text's subject, less its grammar
+        self.recent = z.new_full((len(z), 2 * MEMORY), planner.run.tokenizer.eos).long()  # tokens
+        self.length, self.log_p, self.echo, self.dead_end = z.new_zeros(4, len(z))
+        self.closeness = z.new_zeros(len(z), len(planner.tasks + planner.guards))  # on average
+        self.breach, self.guarded = z.new_zeros(2, len(z), len(planner.guards))
+        self.evidence = z.new_zeros(len(z), z.size(1) + 3)  # what the residual energy reads
+        self.route: Tensor | None = None  # mpc's plan
+
+    def keep(self, index: Tensor, terms: dict[str, Tensor]) -> None:
+        """Row i becomes a copy of row index[i]."""
+        for tensor in filter(torch.is_tensor, vars(self).values()):
+            tensor.copy_(tensor[index])
+        self.rows.keep(index, terms)
 
 
 @dataclass
@@ -79,57 +96,217 @@ class Planner:
     imagined: bool = True  # on imagined states,
     action: bool = True  # and on the token itself
     plan_if_entropy: float = 0.0
-    caution: float = 0.7  # how much a full push sharpens the sampling
-    drafts: int = 8
+    caution: float = 0.7  # how much the sampling is sharpened while it is steered
+    drafts: int = Default(8)
     residual: str | Path | None = None  # a residual energy: by default the run's, if any; or "none"
-    block = 4  # tokens between prunings: fewer prunes a topic's first word before it has paid off
 
     def __post_init__(self) -> None:
-        check(**vars(self))
-        self.tasks = [cost.on(self.run) for cost in several(self.tasks)]
-        guards = [cost.on(self.run) for cost in several(self.guards)]
-        self.guards = [replace(cost, closeness=cost.narrow or cost.closeness) for cost in guards]
+        vars(self).update(check(**vars(self)))
+        self.tasks = [cost.on(self.run) for cost in self.tasks]
+        self.guards = [cost.on(self.run, guardrail=True) for cost in self.guards]
         self.gamma = min(max(self.gamma, 1e-5), 1e9)  # past these, float32 loses the smaller term
         self.temperature = min(self.temperature, 1e6)
+        self.boldness = min(1, GAMMA / self.gamma)  # a large gamma turns the proposal off too
         self.candidates = min(self.candidates, self.run.model.config.vocab)
-        given = [name for name in BY_TOKEN if getattr(self, name) != getattr(Planner, name)]
-        if given := given + ["horizon"] * (not isinstance(self.horizon, Default)):
-            if self.drafts not in (1, Planner.drafts):
-                raise InputError(f"'{given[0]}' has a meaning only with --drafts 1")
-            self.drafts = 1
+        # Only the energy mode keeps several drafts. A setting that is about single tokens, such
+        # as `candidates` or a `horizon` that was given, asks for one draft there too.
+        self.drafts = 1 if asks_by_token(self) else self.drafts
+        self.searches = self.mode == "energy" and self.drafts > 1
         if not self.run.imagines and (self.mode == "mpc" or not self.real):
             raise InputError(f"mpc and --no-real need a predictor; {self.run.folder} has none")
         self.residual_energy = open_residual(self.run, self.residual) if self.searches else None
+        self.vetoes = [cost.veto(self.run) * self.action for cost in self.guards]  # each (V,)
+        self.forbidden = sum(self.vetoes, torch.zeros_like(self.run.frequency))
 
-    @property
-    def searches(self) -> bool:
-        return self.mode == "energy" and self.drafts > 1
+    # -----------------------------------------------------------------------------------------
+    # The search.
+
+    def write(self, texts: list[Continuation]) -> Iterator[Rows]:
+        """Write a batch of texts in place. Yields after each token, so that they can stream."""
+        width, vocab = self.width(texts[0]), self.run.model.config.vocab
+        rows = Rows(self, texts, width, min(LIKELIEST, vocab) if width > 1 else vocab)
+        drafts = Drafts(self, rows, self.run.model.state(rows.prefixes.h[: len(rows.drafts)]))
+        plain = not (rows.limited or self.guards) and (width > 1 or not self.steers(rows))
+        extend = Replayed(partial(self.extend, drafts), rows.prefixes, plain)  # as a CUDA graph
+        for t in count(1):
+            rows.prepare()
+            before = drafts.z.clone()
+            extend()
+            rows.follow(before, drafts.z, drafts.guarded)
+            if self.guards or rows.limited:
+                drafts.dead_end += self.blocked(rows).square() * rows.active
+            for i in rows.ended():
+                rows.finish(i, self.energy(drafts), drafts.closeness)  # the best draft is the text
+            if width > 1 and t % BLOCK == 0 and rows.unfinished:
+                self.prune(drafts)
+            yield rows
+            if not rows.unfinished:
+                return
+
+    def width(self, text: Continuation) -> int:
+        """With nothing asked for, there is nothing to search for."""
+        asked = self.tasks or self.guards or text.bans or text.requires
+        return self.drafts if self.searches and asked else 1
+
+    def steers(self, rows: Rows) -> bool:
+        return self.mode != "free" and bool(self.tasks or self.guards or rows.D > 1)
+
+    def extend(self, drafts: Drafts) -> None:
+        """One step: choose each draft's next token, encode it, and add it to the running means."""
+        rows, R = drafts.rows, len(drafts.z)
+        logits = rows.prefixes.logits.unflatten(0, (-1, R)) + rows.barred  # plain, then hinted
+        log_p = logits[0].log_softmax(-1)
+        tokens = self.choose(drafts, log_p, logits[1] if len(logits) > 1 else None)
+        rows.prefixes.advance(tokens.repeat(len(logits)), rows.active.repeat(len(logits)))
+        rows.tokens.copy_(tokens)
+        rows.log_p.copy_(log_p.gather(1, tokens[:, None])[:, 0])
+
+        # The state after the end of a text belongs to the next document, so it is not taken.
+        goes_on = rows.active & ~self.run.vocabulary.ends[tokens]
+        z = self.run.model.state(rows.prefixes.h[:R]).where(goes_on[:, None], drafts.z)
+        stems = self.run.vocabulary.stems(STEM, COMMON)  # (V,) -1 for words such as "the"
+        said = (stems[drafts.recent] == stems[tokens, None]).any(1) & (stems[tokens] >= 0)
+        drafts.length += rows.active
+        share = rows.active / drafts.length.clamp(
+            1, MEMORY
+        )  # a plain mean at first; later it fades
+        drafts.log_p.lerp_(rows.log_p, share)
+        drafts.echo.lerp_(said.float(), share)
+        for i, cost in enumerate(self.tasks + self.guards):
+            drafts.closeness[:, i].lerp_(cost.along(tokens, z), share)
+        for i, (cost, veto) in enumerate(zip(self.guards, self.vetoes, strict=True)):
+            breach = cost.weight * cost.guardrail(z) + veto[tokens]
+            drafts.breach[:, i].clamp_(min=breach * rows.active)
+            acted = (log_p.exp() @ veto).maximum(cost.nearness(drafts.average))
+            drafts.guarded[:, i] = acted * (self.mode != "free")
+        if self.residual_energy:
+            drafts.evidence.lerp_(self.residual_energy.evidence(z, log_p, tokens), share[:, None])
+        drafts.z.copy_(z)
+        drafts.average.lerp_(z, RATE)
+        drafts.recent.copy_(torch.cat((drafts.recent[:, 1:], tokens[:, None]), dim=1))
+
+    def prune(self, drafts: Drafts) -> None:
+        """Of each prompt's drafts, the better half take the place of the worse."""
+        terms, D = self.energy(drafts), drafts.rows.D
+        if drafts.rows.limited:  # as in A*, or the drafts that put a requirement off would win
+            owed = drafts.z.new_tensor([OWED * len(text.completion) for text in drafts.rows])
+            terms["owed"] = self.gamma * owed / drafts.length.clamp(1, MEMORY)
+        order = total(terms).view(-1, D).argsort(dim=1, stable=True)
+        places = torch.arange(order.numel(), device=order.device).view_as(order)
+        drafts.keep(places.gather(1, order[:, places[0] // 2]).flatten(), terms)
 
     # -----------------------------------------------------------------------------------------
     # The energy.
 
-    def energy(self, y: Reading, texts: Sequence[Continuation] = ()) -> dict[str, Tensor]:
-        """The terms of E for whole `texts`; or, without them, for one token and where it leads."""
-        zero = torch.zeros_like(y.log_p[..., 0])
-        due = zero + 1  # the share of a task's target that should have been reached by now
-        if texts:  # one that has ended owes it all: falling silent is no way to obey
-            progress = [1 if text.done else min(1, len(text.steps) / ARRIVAL) for text in texts]
-            due = ENOUGH * (zero.new_tensor(progress) / max(1, len(self.tasks))).sqrt()
-        tasks = (c.weight * (due - y.mean(c.along(y)) / c.target).relu() for c in self.tasks)
-        # A mean alone would dilute a guardrail that one state breaks.
-        guardrails = (
-            c.weight * (y.most(c.guardrail(y.z)) + NEAR * y.mean(c.along(y)).relu())
-            for c in self.guards
-        )
-        residual = self.residual_energy(y, texts) if self.residual_energy and texts else zero
+    def energy(self, drafts: Drafts) -> dict[str, Tensor]:
+        """The terms of E (R,) for each draft."""
+        zero, closeness = torch.zeros_like(drafts.length), iter(drafts.closeness.T)
+        # A text that has ended owes a task's whole share: falling silent is no way to obey.
+        progress = (drafts.length / MEMORY).clamp(max=1).where(drafts.rows.active, 1)
+        due = ENOUGH * (progress / max(1, len(self.tasks))).sqrt()
+        tasks = [cost.weight * (due - next(closeness) / cost.target).relu() for cost in self.tasks]
+        nearness = [cost.weight * NEAR * next(closeness).relu() for cost in self.guards]
+        judge = self.residual_energy
+        residual = judge(drafts.evidence, drafts.rows.drafts) if judge else zero
         return {
             "task": sum(tasks, zero),
-            "guardrail": sum(guardrails, y.most(self.forbidden[y.tokens])),
-            "implausibility": self.gamma * y.mean(-y.log_p),
-            "echo": ECHO * y.mean(y.echo),
-            "dead_end": DEAD_END * (y.blocked.square() * y.written).sum(-1),
+            "guardrail": sum(nearness, drafts.breach.sum(1)),  # a mean would dilute one breach
+            "implausibility": self.gamma * -drafts.log_p,
+            "echo": ECHO * drafts.echo,
+            "dead_end": drafts.dead_end.clone(),
             "residual": self.gamma * residual,  # it corrects -log p, so it has the same weight
         }
+
+    def blocked(self, rows: Rows) -> Tensor:
+        """How much (R,) of the next token's probability is forbidden. At a dead end, all of it."""
+        p = rows.prefixes.logits[: len(rows.drafts)].softmax(-1)
+        return (p @ self.forbidden + rows.banned(p)).clamp(max=1)
+
+    # -----------------------------------------------------------------------------------------
+    # The proposal, and the choice of a token.
+
+    def hinted(self, text: Continuation) -> list[int]:
+        """The tokens that q reads and E does not: the tasks' examples, and then the prompt."""
+        turns = zip_longest(*(cost.examples for cost in self.tasks if cost.weight))
+        hint = " ".join(line for turn in turns for line in turn if line)
+        return text.after_hint(self.run.fitted_hint(hint), HINTED) if self.searches else []
+
+    def choose(self, drafts: Drafts, log_p: Tensor, hinted: Tensor | None) -> Tensor:
+        """The next token (R,) of each draft. `hinted` are the logits of a reader of the hint."""
+        rows = drafts.rows
+        if rows.D == 1:
+            return choose_alone(self, drafts, log_p)
+        rows.planned.fill_(True)
+        log_q = self.propose(drafts, log_p, hinted)
+        if (pull := self.pull(rows)) is not None:
+            log_q = self.twist(drafts, log_q, pull) + pull
+        top = log_q.topk(rows.noise.size(1))
+        scores = top.values + self.temperature * rows.noise  # with Gumbel noise, argmax samples
+        if rows.limited or self.guards:
+            # Twins part, or they would all follow one set phrase, whose end may be forbidden.
+            return rows.parted(top.indices, scores, log_q, SPREAD)
+        return top.indices.gather(1, scores.argmax(1, keepdim=True))[:, 0]
+
+    def propose(self, drafts: Drafts, log_p: Tensor, hinted: Tensor | None) -> Tensor:
+        """log q (R, V): the model's own, moved towards the tasks and away from the guardrails."""
+        if hinted is None:  # a model too small for a hint, or costs without examples
+            return lean(self, drafts, log_p)
+        log_q = self.avoid(drafts, log_p.lerp(hinted, HINT * self.boldness))
+        sure = 2 if drafts.rows.texts[0].answer else 1  # a chat model needs twice the push
+        return (log_q + sure * self.push(drafts)) * (1 + self.caution * self.boldness)
+
+    def push(self, drafts: Drafts) -> Tensor:
+        """(R, V) for the tasks' favourite tokens. It fades as a text arrives: a closed loop."""
+        pushes = []
+        for cost in self.tasks:
+            distance = cost.task(drafts.average).clamp(max=1)[:, None]
+            force = cost.weight * distance * PUSH / self.gamma
+            pushes.append(above_floor(gains(self, cost, drafts)) * force)
+        return reduce(torch.maximum, pushes)
+
+    def avoid(self, drafts: Drafts, log_q: Tensor, away: float = AWAY) -> Tensor:
+        """Less the guardrails' own tokens, and their favourites as far as the text is near them."""
+        if not self.guards:
+            return log_q
+        loss = VETO * self.forbidden
+        for cost in self.guards if away else ():
+            force = away * cost.weight * cost.nearness(drafts.average)[:, None]
+            loss = loss + gains(self, cost, drafts).relu() * force
+        # What those tokens lose goes to words, and not to white space or the end of the text.
+        silent, after = self.run.vocabulary.silent, (log_q - loss / self.gamma).log_softmax(-1)
+        after[:, silent] = after[:, silent].minimum(log_q.log_softmax(-1)[:, silent])
+        return after
+
+    def pull(self, rows: Rows) -> Tensor | None:
+        """(R, V) towards the missing words and the ending, harder as the room runs out."""
+        wants = [list(text.wanted()) for text in rows]
+        if not any(wants):
+            return None
+        bonus = torch.zeros_like(rows.barred)
+        for row, (text, wanted) in enumerate(zip(rows, wants, strict=True)):
+            urgency = min(1, SPACING * len(wanted) / max(1, text.room - len(text.completion)))
+            for token, begun in wanted:
+                bonus[row, token] = 2 if begun else urgency
+        return bonus * -(self.run.frequency + 1e-7).log()  # the rarer a word, the more it needs
+
+    def twist(self, drafts: Drafts, log_q: Tensor, pull: Tensor) -> Tensor:
+        """Favour the tokens that lead up to a missing word, so that it fits when it comes.
+
+        log q(a) += log sum over b of p(b | the state imagined after a) * exp(pull(b))
+        """
+        has_words = [[bool(text.require)] for text in drafts.rows]  # an ending gains nothing
+        if not (self.run.imagines and [True] in has_words):
+            return log_q
+        tokens, (pulls, words) = (log_q + pull).topk(LEADS).indices, pull.topk(LEADS)
+        each = torch.arange(tokens.numel(), device=tokens.device) // LEADS
+        z = drafts.rows.predictor(each)(drafts.z[each], self.run.model.action(tokens.flatten()))
+        chances = self.run.geometry.chances(z.unflatten(0, tokens.shape), words)
+        gain = (chances * pulls.expm1()[:, None]).sum(-1).log1p() * pull.new_tensor(has_words)
+        gain *= pull.gather(1, tokens) == 0  # or one missing word would bring on the next
+        return log_q.scatter_add(1, tokens, gain - gain.amin(1, keepdim=True))
+
+    # -----------------------------------------------------------------------------------------
+    # That was the whole default search. The rest of this file serves the modes with one draft.
 
     def cost(self, states: Tensor, averages: Tensor | None = None) -> Tensor:
         """Tasks and guardrails alone, on states (..., S, C). Tasks read `averages`, if given."""
@@ -138,261 +315,165 @@ class Planner:
         guardrails = [c.weight * c.guardrail(states).amax(-1) for c in self.guards]
         return sum(tasks + guardrails, torch.zeros_like(states[..., 0, 0]))
 
-    @cached_property
-    def vetoes(self) -> list[Tensor]:
-        """For each guardrail, how far each token (V,) is one of its own, from 0 to 1."""
-        none = torch.zeros_like(self.run.frequency)
-        known = [cost.actions if self.action else None for cost in self.guards]
-        return [none if actions is None else above_floor(actions) for actions in known]
+    def imagine(self, drafts: Drafts, each: Tensor, z: Tensor, helps: bool) -> Tensor:
+        """z (N, C) of the rows `each`, and the states after the expected tokens (N, S, C).
 
-    @cached_property
-    def forbidden(self) -> Tensor:
-        return sum(self.vetoes, torch.zeros_like(self.run.frequency))
-
-    # -----------------------------------------------------------------------------------------
-    # The search over drafts. The loop that calls these is in nanorudder/drafts.py.
-
-    def width(self, text: Continuation) -> int:
-        """How many drafts to keep. With nothing asked for, there is nothing to search for."""
-        asked = self.tasks or self.guards or text.bans or text.requires
-        return self.drafts if self.searches and asked else 1
-
-    @cached_property
-    def hint(self) -> str:
-        """What q reads before the prompt, and E does not: the tasks' examples, in turns."""
-        turns = zip_longest(*(cost.examples for cost in self.tasks if cost.weight))
-        return " ".join(line for turn in turns for line in turn if line) if self.searches else ""
-
-    def outlook(self, y: Reading, texts: list[Continuation]) -> dict[str, Tensor]:
-        """E, and what each draft has still to pay, as in A*. Else those that put it off win."""
-        owed = y.log_p.new_tensor([OWED * len(text.completion) for text in texts])
-        return self.energy(y, texts) | {"owed": self.gamma * owed / y.log_p.size(-1)}
-
-    def survivors(self, terms: dict[str, Tensor], drafts: int) -> Tensor:
-        """For each prompt, the draft that each row goes on from: the better half, twice over."""
-        order = total(terms).view(-1, drafts).argsort(dim=1, stable=True)
-        return order[:, torch.arange(drafts, device=order.device) // 2]
-
-    # -----------------------------------------------------------------------------------------
-    # Imagination.
-
-    def depth(self, helps: bool) -> int:
-        """Imagining takes time, so where it has not been seen to help, it has to be asked for."""
-        return self.horizon if helps or not isinstance(self.horizon, Default) else 0
-
-    def imagine(self, predict: Predict, z: Tensor, steps: int) -> Tensor:
-        """z (N, C) and the states after it (N, S, C). Each action is the expected next token."""
-        states = [z]
-        for _ in range(steps if self.imagined and self.run.imagines else 0):
-            states.append(predict(states[-1], self.run.expected_action(states[-1].detach())))
+        Imagining takes time, so unless it is known to help, `horizon` has to be given.
+        """
+        asked = helps or not isinstance(self.horizon, Default)
+        if not (asked and self.imagined and self.run.imagines):
+            return z[:, None]
+        predict, states = drafts.rows.predictor(each), [z]
+        for _ in range(self.horizon):
+            action = self.run.geometry.expected_action(states[-1].detach())
+            states.append(predict(states[-1], action))
         return torch.stack(states, dim=1)
 
-    def futures(self, step: Step, candidates: Tensor, live: Tensor) -> Tensor:
+    def futures(self, drafts: Drafts, candidates: Tensor, live: Tensor) -> Tensor:
         """The states (R, K, S, C) that follow the `live` candidates (R, K)."""
-        model, K = self.run.model, candidates.size(1)
         # A candidate with no rival needs no future, unless a guardrail asks where it leads.
         picks = worth_computing(live if self.guards else live & live[:, 1:].any(1, keepdim=True))
-        predict, z = step.predictor(picks // K), step.z[picks // K]
+        model, each = self.run.model, picks // candidates.size(1)
+        z = drafts.z[each]
         if self.real:
-            z = model.state(step.prefixes.peek(candidates, live).flatten(0, 1)[picks])
+            z = model.state(drafts.rows.prefixes.peek(candidates, live).flatten(0, 1)[picks])
         elif self.imagined:
-            z = predict(z, model.action(candidates.flatten()[picks]))
+            z = drafts.rows.predictor(each)(z, model.action(candidates.flatten()[picks]))
         helps = bool(self.guards) or self.proposal == "free" or not self.real
-        found = self.imagine(predict, z, self.depth(helps))
+        found = self.imagine(drafts, each, z, helps)
         states = found.new_zeros(live.numel(), *found.shape[1:]).index_copy_(0, picks, found)
         return states.unflatten(0, live.shape)
-
-    def twist(self, step: Step, log_q: Tensor) -> Tensor:
-        """Favour the tokens that lead up to a missing word, so that it fits when it comes.
-
-        log q(a) += log sum over b of p(b | the state imagined after a) * exp(pull(b))
-        """
-        if step.pull is None or not (self.run.imagines and any(t.require for t in step.drafts)):
-            return log_q  # an ending alone gains nothing from it
-        tokens, (pulls, words) = (log_q + step.pull).topk(LEADS).indices, step.pull.topk(LEADS)
-        rows = torch.arange(tokens.numel(), device=tokens.device) // LEADS
-        z = step.predictor(rows)(step.z[rows], self.run.model.action(tokens.flatten()))
-        chances = self.run.chances(z.unflatten(0, tokens.shape), words)  # (R, tokens, words)
-        gain = (chances * pulls.expm1()[:, None]).sum(-1).log1p() * step.has_words()
-        gain *= step.pull.gather(1, tokens) == 0  # or one missing word would bring on the next
-        return log_q.scatter_add(1, tokens, gain - gain.amin(1, keepdim=True))
-
-    # -----------------------------------------------------------------------------------------
-    # The proposal.
-
-    def permitted(self, step: Step, log_q: Tensor) -> Tensor:
-        """log q (R, V), less the guardrails' own tokens and repetition."""
-        if self.guards:
-            log_q = self.without(log_q, self.forbidden * (VETO / self.gamma))
-        vetoes = any(cost.actions is not None for cost in self.guards)
-        if (self.tasks or vetoes or self.searches) and self.proposal != "free":  # all breed loops
-            loss = step.repetition() * REPEAT / self.gamma
-            log_q = log_q.scatter_add(1, step.recent[:, 2:], -loss)
-        return log_q
-
-    def propose(self, step: Step) -> Tensor:
-        """log q (R, V): the model's own, moved away from the guardrails and towards the tasks."""
-        log_q, boldness = step.log_p, min(1, GAMMA / self.gamma)
-        if step.hinted is not None:
-            log_q = log_q.lerp(step.hinted, HINT * boldness)
-        log_q = unpushed = self.permitted(step, log_q)
-        # The loop is closed: each push is as strong as its cost is high, and fades with it.
-        distances = [cost.task(step.average).clamp(max=1)[:, None] for cost in self.tasks]
-        nearnesses = [cost.nearness(step.average)[:, None] for cost in self.guards]
-        for cost, nearness in zip(self.guards, nearnesses, strict=True):
-            away = self.gains(cost, step).relu() * (nearness * cost.weight * AWAY / self.gamma)
-            log_q = self.without(log_q, away)
-        if self.tasks:
-            gains = [self.gains(cost, step) for cost in self.tasks]
-            force = PUSH / self.gamma
-            if step.hinted is not None:  # a chat model is surer of itself, and needs twice as much
-                force *= GENTLE * (1 + step.drafts[0].answer)
-            forces = [force * c.weight * d for c, d in zip(self.tasks, distances, strict=True)]
-            log_q = self.push(step, log_q, gains, forces)
-        # A push brings unlikely tokens into play, so the sampling is sharper while it lasts.
-        hinting = torch.full_like(log_q[:, :1], 0 if step.hinted is None else HINT)
-        strength = torch.stack([hinting, *distances, *(n / 2 for n in nearnesses)]).amax(0)
-        log_q = log_q * (1 + self.caution * boldness * strength)
-        return log_q.where(step.planned[:, None], unpushed) if self.plan_if_entropy else log_q
-
-    def gains(self, cost: Cost, step: Step) -> Tensor:
-        """What each token (R, V) gains when z, and any future imagined from it, near a cost."""
-        usual, tokens, token_head = cost.usual_gains(self.run)
-        steps = self.depth(helps=False)
-        if cost.reads_tokens or (cost.linear and not steps):  # the same gradient everywhere
-            return usual[None]
-
-        def closeness(z: Tensor) -> Tensor:
-            predict = step.predictor(torch.arange(len(z), device=z.device))
-            ahead = cost.closeness(self.imagine(predict, z, steps))  # (R, S)
-            return ahead * DISCOUNT ** torch.arange(ahead.size(1), device=z.device)
-
-        move = gradient_of(closeness, step.z) @ self.run.metric
-        gains = token_gains(self.run, move, token_head)
-        return usual.repeat(len(step.z), 1).index_copy_(1, tokens, gains)
-
-    def push(self, step: Step, log_q: Tensor, gains: list[Tensor], forces: list) -> Tensor:
-        """Push by each task's gains (R, V), and leave content words' total probability alone.
-
-        The push chooses which content word comes next, not whether one does. The grammar stays the
-        model's; without this, a strong push writes a list of words.
-        """
-        pushes = (above_floor(gain) * force for gain, force in zip(gains, forces, strict=True))
-        push = reduce(torch.maximum, pushes).expand_as(log_q).contiguous()
-        push.scatter_(1, step.recent, push.gather(1, step.recent) / 2)  # a word again is worth half
-        content = self.run.content | (reduce(torch.maximum, gains) > TELLING)
-        before = log_q.where(content, -1e30)
-        after = push.add_(before).log_softmax(-1).add_(before.logsumexp(-1, keepdim=True))
-        return after.where(content, log_q)
-
-    def without(self, log_q: Tensor, penalty: Tensor) -> Tensor:
-        """What the penalised tokens lose goes to words, not to white space or the end."""
-        silent, after = self.run.silent, (log_q - penalty).log_softmax(-1)
-        after[:, silent] = after[:, silent].minimum(log_q.log_softmax(-1)[:, silent])
-        return after
-
-    # -----------------------------------------------------------------------------------------
-    # The decision.
-
-    def choose(self, step: Step) -> Tensor:
-        """The next token (R,) of each draft."""
-        step.pull = pull(step, self.run.frequency)
-        if self.guards:
-            step.blocked = (step.blocked + step.log_p.exp() @ self.forbidden).clamp(max=1)
-        if self.mode == "free" or not (self.tasks or self.guards or step.prefixes.drafts > 1):
-            step.planned = torch.zeros_like(step.active)
-            return free(self, step)
-        if not self.plan_if_entropy:
-            return MODES[self.mode](self, step)
-        # Where the model has no doubt it acts on habit, unless that would break a guardrail.
-        doubt = torch.special.entr(step.log_p.exp()).sum(-1) > self.plan_if_entropy
-        habit = step.draw(self.permitted(step, step.log_p))  # (R, 1)
-        if self.guards and not doubt.all():
-            states = self.futures(step, habit, step.active[:, None])[:, 0]
-            doubt |= torch.stack([cost.guardrail(states).amax(-1) for cost in self.guards]).any(0)
-        step.planned = step.active & doubt
-        if not step.planned.any():
-            return habit[:, 0]
-        return MODES[self.mode](self, step).where(step.planned, habit[:, 0])
 
 
 def total(terms: dict[str, Tensor]) -> Tensor:
     return torch.stack(list(terms.values())).sum(0)
 
 
-def above_floor(gains: Tensor) -> Tensor:
-    """Capped as well, so that the model and not the head chooses among the fitting words."""
-    return (gains - FLOOR).div_(1 - FLOOR).clamp_(0, 1)
-
-
-def pull(step: Step, frequency: Tensor) -> Tensor | None:
-    """(R, V): towards the missing words and the ending, harder as the room runs out."""
-    wants = [list(text.wanted()) for text in step.drafts]
-    if not any(wants):
-        return None
-    bonus = torch.zeros_like(step.log_p)
-    for row, (text, wanted) in enumerate(zip(step.drafts, wants, strict=True)):
-        urgency = min(1, SPACING * len(wanted) / max(1, text.room - len(text.completion)))
-        for token, begun in wanted:
-            bonus[row, token] = 2 if begun else urgency
-    return bonus * -(frequency + 1e-7).log()  # the rarer a word is, the more it needs
-
-
 # ---------------------------------------------------------------------------------------------
-# The five modes. Each returns the next token (R,).
+# The modes with one draft. Each returns the next token (R,).
+
+ALONE = 4  # times as hard a push, since there is no hint
+REPEAT = 0.2  # what a repeated trigram loses: more stops loops sooner, and raises perplexity
+REACH = 0.12  # how far a candidate may trail q's first choice, times gamma, and still be tried
+DISCOUNT = 0.25  # on each imagined step's gradient, which is much noisier than the real state's
 
 
-def free(planner: Planner, step: Step) -> Tensor:
+def gains(planner: Planner, cost: Cost, drafts: Drafts) -> Tensor:
+    """What each token (R, V) gains when z, and any future imagined from it, near a cost."""
+    usual, tokens, token_head = cost.usual_gains(planner.run)
+    if cost.reads_tokens or (cost.linear and isinstance(planner.horizon, Default)):
+        return usual[None]  # the gradient is the same everywhere
+
+    def closeness(z: Tensor) -> Tensor:
+        each = torch.arange(len(z), device=z.device)
+        ahead = cost.closeness(planner.imagine(drafts, each, z, helps=False))  # (R, S)
+        return ahead * DISCOUNT ** torch.arange(ahead.size(1), device=z.device)
+
+    move = gradient_of(closeness, drafts.z) @ planner.run.geometry.metric
+    found = token_gains(planner.run, move, token_head)
+    return usual.repeat(len(move), 1).index_copy_(1, tokens, found)
+
+
+def lean(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
+    """log q (R, V) without a hint. The push is harder, so more rules keep the text readable."""
+    log_q, last = planner.avoid(drafts, log_p), drafts.recent
+    if planner.tasks or any(cost.actions is not None for cost in planner.guards):
+        repeats = (last[:, 1:-1] == last[:, -1:]) & (last[:, :-2] == last[:, -2:-1])
+        log_q = log_q.scatter_add(1, last[:, 2:], repeats * (-REPEAT / planner.gamma))
+    if planner.tasks:
+        push = planner.push(drafts) * ALONE
+        push.scatter_(1, last, push.gather(1, last) / 2)  # a word again is worth half
+        usual = reduce(torch.maximum, (cost.usual_gains(planner.run)[0] for cost in planner.tasks))
+        log_q = among_content(planner.run, log_q, push, usual)
+    # A push brings unlikely tokens into play, so the sampling is sharper while it lasts.
+    strengths = [cost.task(drafts.average).clamp(max=1) for cost in planner.tasks]
+    strengths += [cost.nearness(drafts.average) / 2 for cost in planner.guards]
+    strength = reduce(torch.maximum, strengths, 0 * drafts.length)[:, None]
+    return log_q * (1 + planner.caution * planner.boldness * strength)
+
+
+def draw(planner: Planner, drafts: Drafts, log_q: Tensor) -> Tensor:
+    """A sample (R,) from q, among the tokens that the bans and requirements allow."""
+    return drafts.rows.allowed(perturbed(planner, drafts, log_q), 1)[:, 0]
+
+
+def perturbed(planner: Planner, drafts: Drafts, log_q: Tensor) -> Tensor:
+    pull = planner.pull(drafts.rows)
+    return (log_q if pull is None else log_q + pull).add(drafts.rows.noise * planner.temperature)
+
+
+def choose_alone(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
+    rows, mode = drafts.rows, MODES[planner.mode] if planner.steers(drafts.rows) else free
+    rows.planned.fill_(mode is not free)
+    if mode is free or not planner.plan_if_entropy:
+        return mode(planner, drafts, log_p)
+    # The gate: where the model has no doubt it acts on habit, unless that breaks a guardrail.
+    doubt = torch.special.entr(log_p.exp()).sum(-1) > planner.plan_if_entropy
+    habit = draw(planner, drafts, planner.avoid(drafts, log_p, away=0))
+    if planner.guards and not doubt.all():
+        states = planner.futures(drafts, habit[:, None], rows.active[:, None])[:, 0]
+        doubt |= torch.stack([cost.guardrail(states).amax(-1) for cost in planner.guards]).any(0)
+    rows.planned.copy_(rows.active & doubt)
+    return mode(planner, drafts, log_p).where(doubt, habit) if rows.planned.any() else habit
+
+
+def free(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
     """No search."""
-    return step.draw(step.log_p)[:, 0]
+    return draw(planner, drafts, log_p)
 
 
-def additive(planner: Planner, step: Step) -> Tensor:
+def additive(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
     """The control: the same move at every step, whatever the text has become."""
     towards = sum(cost.weight * cost.usual_gains(planner.run)[0] for cost in planner.tasks)
     away = sum(cost.weight * cost.usual_gains(planner.run)[0] for cost in planner.guards)
-    return step.draw(step.log_p + (towards - away) * PUSH / (2 * planner.gamma))[:, 0]
+    return draw(planner, drafts, log_p + (towards - away) * ALONE * PUSH / (2 * planner.gamma))
 
 
-def gradient(planner: Planner, step: Step) -> Tensor:
+def gradient(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
     """Move the state down the costs' gradient, and sample from where it lands."""
-    return step.draw(planner.propose(step))[:, 0]
+    return draw(planner, drafts, lean(planner, drafts, log_p))
 
 
-def energy(planner: Planner, step: Step) -> Tensor:
-    """Extend every draft from q; `survivors` prunes them. With one draft, decide token by token."""
-    if planner.searches:
-        return step.branch(planner.twist(step, planner.propose(step)))
-    unpushed = planner.proposal == "free"
-    log_q = planner.permitted(step, step.log_p) if unpushed else planner.propose(step)
-    candidates = step.draw(log_q, planner.candidates)  # (R, K)
-    log_p, noise = step.log_p.gather(1, candidates), step.noise.gather(1, candidates)
-    scores = step.pulled(log_q).gather(1, candidates) + noise
+def best_candidate(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
+    """The energy mode with one draft: try some tokens from q, and judge each by where it leads."""
+    rows, unpushed = drafts.rows, planner.proposal == "free"
+    log_q = planner.avoid(drafts, log_p, away=0) if unpushed else lean(planner, drafts, log_p)
+    scores = perturbed(planner, drafts, log_q)
+    candidates = rows.allowed(scores, planner.candidates)  # (R, K), best first
+    scores, log_p, noise = (x.gather(1, candidates) for x in (scores, log_p, rows.noise))
     within_reach = planner.gamma * (scores[:, :1] - scores) <= REACH
-    live = step.planned[:, None] & (within_reach | unpushed)
-    live[:, 0] = step.active
-    terms = planner.energy(
-        Reading.ahead(candidates, planner.futures(step, candidates, live), log_p)
+    live = (rows.active & rows.planned)[:, None] & (within_reach | unpushed)
+    live[:, 0] = rows.active
+    z, tokens, zero = planner.futures(drafts, candidates, live), candidates[..., None], 0 * noise
+    tasks = (c.weight * (1 - c.along(tokens, z).mean(-1) / c.target).relu() for c in planner.tasks)
+    guardrails = (
+        c.weight * (c.guardrail(z).amax(-1) + NEAR * c.along(tokens, z).mean(-1).relu())
+        for c in planner.guards
     )
-    terms["noise"] = -planner.gamma * noise  # makes the argmin a sample from exp(-E / gamma T)
-    step.trace = {"token": candidates, "live": live, **terms}
+    terms = {
+        "task": sum(tasks, zero),
+        "guardrail": sum(guardrails, planner.forbidden[candidates]),
+        "implausibility": planner.gamma * -log_p,
+        "noise": -planner.gamma * planner.temperature * noise,  # so that the argmin is a sample
+    }
+    rows.trace = {"token": candidates, "live": live, **terms}
     choice = total(terms).masked_fill(~live, torch.inf).argmin(1, keepdim=True)
     return candidates.gather(1, choice)[:, 0]
 
 
-def mpc(planner: Planner, step: Step) -> Tensor:
+def mpc(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
     """Lower the energy of a whole imagined route, take its first step, and keep the rest."""
-    log_q = planner.propose(step)
-    if step.route is None:
-        width = planner.run.model.action(step.recent[:, :1]).size(-1)
-        step.route = step.z.new_zeros(len(step.z), planner.horizon + 1, width)
-    route, tilt, _ = descend(planner, step, log_q, step.route)
-    step.route = route.where(step.planned[:, None, None], step.route)
-    return step.draw(log_q + tilt)[:, 0]
+    log_q, route = lean(planner, drafts, log_p), drafts.route
+    if route is None:
+        route = drafts.z.new_zeros(len(log_p), planner.horizon + 1, drafts.z.size(1))
+    better, tilt, _ = descend(planner, drafts, log_q, route)
+    route = better.where(drafts.rows.planned[:, None, None], route)
+    drafts.route = torch.nn.functional.pad(route[:, 1:], (0, 0, 0, 1))
+    return draw(planner, drafts, log_q + tilt)
 
 
 def descend(
-    planner: Planner, step: Step, log_q: Tensor, route: Tensor, size: int = 256
+    planner: Planner, drafts: Drafts, log_q: Tensor, route: Tensor, size: int = 256
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Improve a route (R, S, C). Gives it, its tilt of log q, and its energy before and after.
 
@@ -413,8 +494,8 @@ def descend(
 
     def follow(route: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
         """A route's energy, the part of it that is costs, and its actions."""
-        state, prior, divergence = step.z, first, torch.zeros_like(first[:, 0])
-        predict, states, averages, actions = step.predictor(rows), [], [step.average], []
+        state, prior, divergence = drafts.z, first, torch.zeros_like(first[:, 0])
+        predict, states, averages, actions = drafts.rows.predictor(rows), [], [drafts.average], []
         for i, tilt in enumerate((route @ embeddings.mT).requires_grad_().unbind(1)):
             if i > 0:
                 prior = (model.state.to_h(state)[:, None] @ token_head.mT)[:, 0].log_softmax(-1)
@@ -423,7 +504,7 @@ def descend(
             actions.append((tilted.exp()[:, None] @ embeddings)[:, 0])
             state = predict(state, actions[-1])
             states.append(state)
-            averages.append(averages[-1].lerp(state, AVERAGE_RATE))
+            averages.append(averages[-1].lerp(state, RATE))
         # If every single state had to be on topic, the route would be a pile of topic words.
         costs = planner.cost(torch.stack(states, dim=1), torch.stack(averages[1:], dim=1))
         return (costs + planner.gamma * divergence).detach(), costs, actions
@@ -439,61 +520,12 @@ def descend(
     return route, torch.zeros_like(log_q).scatter_(1, tokens, tilt), torch.stack((before, after), 1)
 
 
-MODES = {mode.__name__: mode for mode in (free, additive, gradient, energy, mpc)}
+MODES = dict(free=free, additive=additive, gradient=gradient, energy=best_candidate, mpc=mpc)
 
 
 @guarded
 def main() -> None:
-    parser = Parser(__doc__)
-    parser.add_run_flags()
-    add = parser.add_argument
-    many: dict = {"nargs": "+", "action": "extend", "default": [], "metavar": "NAME_OR_FILE"}
-    add("--task", **many, help="what is wanted; NAME:2 gives it a weight; 'none' is no task")
-    add("--guard", **many, help="what is forbidden, such as no-numbers")
-    add("--heading", metavar="TEXT", help="a task from one sentence, with no head to fit")
-    add("--hidden", type=int, default=0, help="the heads' hidden units, if any")
-    add("--literal", action="store_true", help="the plainest heads: no dreams, and 1 - sigmoid")
-    add("--mode", choices=MODES, help="the search")
-    add("--drafts", type=int, help="texts that the energy mode keeps; 1 decides token by token")
-    add("--gamma", type=number(float, 1e-300, 1e300), help="smaller steers harder")
-    add("--temperature", type=float, help="0 takes the lowest energy")
-    add("--caution", type=float, help="how much a push sharpens the sampling")
-    add("--no-action", dest="action", action="store_false", help="no costs on the token itself")
-    add("--residual", metavar="FILE", help="a residual energy, or 'none' (default: the run's)")
-    add("--compile", action="store_true", help="compile single-token steps; needs a C++ compiler")
-    add = parser.add_argument_group("token by token (each implies --drafts 1)").add_argument
-    add("--candidates", type=int, help="tokens that the energy mode tries")
-    add("--horizon", type=int, help="imagined steps; if given, they also serve the tasks")
-    add("--proposal", choices=("gradient", "free"), help="the mode that they are drawn from")
-    add("--no-real", dest="real", action="store_false", help="no costs on the real next state")
-    add("--no-imagined", dest="imagined", action="store_false", help="none on imagined states")
-    add("--plan-if-entropy", type=float, metavar="NATS", help="plan only above this doubt")
-    show.add_flags(parser)
-    research.add_flags(parser)
-    names = [f.name for f in fields(Planner) if f.name not in ("run", "tasks", "guards")]
-    parser.set_defaults(**{name: getattr(Planner, name) for name in names})
-    args = parser.parse_args()
-    if parser.given() & set(BY_TOKEN):
-        if "drafts" in parser.given() and args.drafts != 1:
-            raise InputError("the flags for token by token have a meaning only with --drafts 1")
-        args.drafts = 1
-
-    if not (args.task or args.guard or args.heading is not None or show.asks_for_more(args)):
-        say("no cost given: using the bundled task 'football' (--task none turns it off)")
-        args.task = ["football"]
-    wanted = [weighted(name) for name in args.task if name != "none"]
-    check_names([name for name, _ in wanted] + args.guard)  # before a first use takes minutes
-    show.check_flags(parser, args)
-    run = open_run(args.run, args.model, args.device, args.dtype)
-    show.prepared(run, args)  # refuses requirements that cannot be met
-    tasks = [learned(run, name, args.hidden, args.literal, weight) for name, weight in wanted]
-    tasks += [] if args.heading is None else [heading(run, args.heading)]
-    guards = [learned(run, name, args.hidden, args.literal) for name in args.guard]
-    planner = Planner(run, tasks, guards, **{name: getattr(args, name) for name in names})
-    chooser = research.with_variants(planner, args)
-    if args.compile:
-        compile_blocks(chooser.run.model.encoder)
-    show.show(chooser, Planner(run, mode="free", temperature=args.temperature), args)
+    command.main(Planner, __doc__)
 
 
 if __name__ == "__main__":

@@ -97,10 +97,14 @@ def prediction_loss(
 # From scratch. Here z is h itself: a learned map would drop whatever is hard to predict.
 
 
+def share_of(args: argparse.Namespace) -> float:
+    return 0 if args.detach else 1 if args.began_in_format == 1 else SHARE
+
+
 def world_loss(
     model: WorldModel, h: Tensor, tokens: Tensor, eos: int, args: argparse.Namespace
 ) -> Tensor:
-    z = h.detach().lerp(h, args.share)  # the same numbers, with a share of the gradient
+    z = h.detach().lerp(h, share_of(args))  # the same numbers, with a share of the gradient
     error, kl = prediction_loss(model, z, tokens, eos, model.encoder.token_head.detach(), SPARSE)
     loss = error + kl
     if args.sigreg_z:  # the mean is left free: through it the token head knows the common tokens
@@ -145,7 +149,9 @@ class Training:
             Muon(list(matrices), lr=args.lr, weight_decay=0.1),
             torch.optim.AdamW(others, lr=args.lr / 4, betas=(0.9, 0.95), weight_decay=0.1),
         ]
-        self.loss = parallel.synchronised(self.model, research.with_parts(joint_loss))
+        self.loss = parallel.synchronised(
+            self.model, research.with_parts(joint_loss, share_of(args))
+        )
 
     def next_windows(self) -> Tensor:
         """This process's share of the batch. Seeded by the step, so a resumed run gets the same."""
@@ -174,7 +180,7 @@ class Training:
 
 
 def start_or_resume(args: argparse.Namespace, folder: Path) -> Training:
-    corpus, state = checkpoints.settle(args, folder, SHARE)
+    corpus, state = checkpoints.settle(args, folder)
     args.steps = args.steps or STEPS
     training = Training(args, corpus)
     if state:

@@ -11,8 +11,8 @@ Shapes: B texts, T positions, C encoder width (z has the same), V vocabulary.
 Train one with `python train.py --wm 1 --sigreg-z`.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,7 @@ from torch import Tensor, nn
 # Full whitening would blow up the weakest directions, which hold mostly noise. Damping them, by
 # this many median variances, makes a head from three sentences generalise much better.
 DAMPING = 3.0
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # from queries, keys and values
 
 
 @dataclass(frozen=True)
@@ -44,60 +45,16 @@ class Config:
 # Encoder. Llama-shaped, so that one class trains from scratch and holds pretrained weights.
 
 
-@dataclass
-class Cache:
-    """The KV cache: keys and values so far. A forward pass writes its own just after `length`."""
-
-    keys: Tensor  # (layers, B, kv_heads, slots, head_width)
-    values: Tensor
-    length: int = 0
-
-    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        end = self.length + k.size(2)
-        self.keys[:, :, self.length : end] = k
-        self.values[:, :, self.length : end] = v
-        return self.keys[:, :, :end], self.values[:, :, :end]
-
-
-@dataclass
-class View:
-    """What the tokens of one forward pass can see. Without one, each sees those before it."""
-
-    positions: Tensor  # (B, T)
-    mask: Tensor | None = None  # (B, 1, T, cache length + T), true where attention is allowed
-    cache: Cache | None = None
-    live: Tensor | None = None  # indices into the B * T tokens; the rest are not computed
-
-    def for_layer(self, layer: int) -> "View":
-        if (cache := self.cache) is not None:
-            cache = Cache(cache.keys[layer], cache.values[layer], cache.length)
-        return View(self.positions, self.mask, cache, self.live)
-
-    def pack(self, x: Tensor) -> Tensor:
-        """(B, T, ...) to (live tokens, ...)."""
-        return x.flatten(0, 1) if self.live is None else x.flatten(0, 1)[self.live]
-
-    def unpack(self, x: Tensor) -> Tensor:
-        """(live tokens, ...) to (B, T, ...), with zeros for the rest."""
-        if self.live is not None:
-            x = x.new_zeros(self.positions.numel(), *x.shape[1:]).index_copy_(0, self.live, x)
-        return x.unflatten(0, self.positions.shape)
-
-
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary positions: channels i and i + half turn by an angle that grows with the position."""
     return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    if mask is None:  # on a CPU, the gradient is five times faster in float32 than in bfloat16
-        with torch.autocast("cpu", enabled=False):
-            q, k, v = (x.float() if q.is_cpu else x for x in (q, k, v))
-            return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    # Heads that share their keys line up as further queries, which every fast kernel accepts.
-    lined_up = q.reshape(len(q), k.size(1), -1, q.size(3))
-    y = F.scaled_dot_product_attention(lined_up, k, v, mask)
-    return y.reshape(q.shape)
+def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Each token (B, heads, T, head_width) sees itself and those before it."""
+    with torch.autocast("cpu", enabled=False):  # there the gradient is far faster in float32
+        q, k, v = (x.float() if q.is_cpu else x for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
 
 class Block(nn.Module):
@@ -114,19 +71,16 @@ class Block(nn.Module):
         self.down = nn.Linear(config.hidden, config.width, bias=False)
         self.dropout = nn.Dropout(config.dropout)
 
-    def attend(self, x: Tensor, cos: Tensor, sin: Tensor, view: View) -> Tensor:
+    def mix(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         heads, kv_heads = self.config.heads, self.config.kv_heads
-        qkv = self.qkv(x).unflatten(1, (-1, self.config.head_width))  # (tokens, heads, head_width)
-        qk, v = qkv.split([heads + kv_heads, kv_heads], dim=1)
-        qk, v = (view.unpack(y).transpose(1, 2) for y in (rotate(self.qk_norm(qk), cos, sin), v))
-        q, k = qk.split([heads, kv_heads], dim=1)  # (B, heads, T, head_width)
-        if view.cache is not None:
-            k, v = view.cache.extend(k, v)
-        y = attention(q, k, v, view.mask).to(x.dtype)
-        return self.out(view.pack(y.transpose(1, 2).flatten(2)))
+        qkv = self.qkv(x).unflatten(2, (-1, self.config.head_width))  # (B, T, heads, head_width)
+        qk, v = qkv.split([heads + kv_heads, kv_heads], dim=2)
+        q, k = rotate(self.qk_norm(qk), cos, sin).transpose(1, 2).split([heads, kv_heads], dim=1)
+        y = attend(q, k, v.transpose(1, 2)).to(x.dtype)
+        return self.out(y.transpose(1, 2).flatten(2))
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, view: View) -> Tensor:
-        x = x + self.dropout(self.attend(self.attention_norm(x), cos, sin, view))
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        x = x + self.dropout(self.mix(self.attention_norm(x), cos, sin, attend))
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
         return x + self.dropout(self.down(F.silu(gate) * up))
 
@@ -154,19 +108,20 @@ class Encoder(nn.Module):
         h = h.to(self.token_head.dtype)
         return (self.fast_head(h) if self.fast_head else F.linear(h, self.token_head)).float()
 
-    def forward(self, tokens: Tensor, view: View | None = None) -> Tensor:
-        view = view or View(torch.arange(tokens.size(1), device=tokens.device).expand_as(tokens))
+    def forward(
+        self, tokens: Tensor, positions: Tensor | None = None, cached: Sequence[Attend] = ()
+    ) -> Tensor:
+        """To write token by token, nanorudder/cache.py gives each layer a `cached` attention."""
+        if positions is None:
+            positions = torch.arange(tokens.size(1), device=tokens.device)[None]
         self.frequencies = self.frequencies.to(tokens.device)
-        angles = view.pack(view.positions)[:, None, None] * self.frequencies
-        x = F.embedding(view.pack(tokens), self.embedding)
+        angles = positions[:, :, None, None] * self.frequencies
         angles = torch.cat((-angles, angles), dim=-1)
+        x = F.embedding(tokens, self.embedding)
         cos, sin = angles.cos().to(x), angles.sin().to(x)
-        if view.mask is not None:  # once for all layers, in the form that `attention` reads
-            mask = view.mask.repeat(1, 1, self.config.heads // self.config.kv_heads, 1)
-            view = replace(view, mask=torch.where(mask, 0.0, -torch.inf).to(x))
         for layer, block in enumerate(self.blocks):
-            x = block(x, cos, sin, view.for_layer(layer))
-        return view.unpack(self.norm(x)).float()  # (B, T, C); only the encoder may be bfloat16
+            x = block(x, cos, sin, cached[layer] if cached else attention)
+        return self.norm(x).float()  # (B, T, C); only the encoder may be bfloat16
 
 
 # ---------------------------------------------------------------------------------------------

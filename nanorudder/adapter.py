@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanorudder.cache import Prefixes
+from nanorudder.cache import LAST, Prefixes
 from nanorudder.cli import check_memory
 from nanorudder.text import InputError
 from wm import Config
@@ -36,7 +36,8 @@ class BorrowedPrefixes(Prefixes):
         tokens, index = (torch.tensor(x, device=self.device) for x in (padded, rows))
         self.visible = (tokens >= 0).long()
         h, self.past = self.forward(tokens.clamp(min=0), self.visible, None)
-        self.h, self.h_before = h[index, -1], h[index, max(0, length - 2)]
+        self.h, self.last = h[index, -1], h[index, -LAST:]
+        self.logits = self.encoder.logits(self.h)
         self.copy_rows(index)
 
     def peek(self, candidates: Tensor, live: Tensor | None = None) -> Tensor:
@@ -49,16 +50,19 @@ class BorrowedPrefixes(Prefixes):
         self.peeked = h.view(R, K, -1)
         return self.peeked
 
-    def advance(self, tokens: Tensor, live: Tensor | None) -> None:
+    def add(self, tokens: Tensor, live: Tensor | None) -> Tensor:
         self.visible = F.pad(self.visible, (0, 1), value=1)
         h, self.past = self.forward(tokens[:, None], self.visible, self.past)
-        self.h = h[:, 0]
+        return h[:, 0]
 
-    def accept(self, choice: Tensor) -> None:
+    def accept(self, choice: Tensor) -> Tensor:
         rows = torch.arange(len(choice), device=self.device)
-        self.h, self.past = self.peeked[rows, choice], self.trial
+        self.past, self.visible = self.trial, F.pad(self.visible, (0, 1), value=1)
         self.past.reorder_cache(rows * self.peeked.size(1) + choice)
-        self.visible = F.pad(self.visible, (0, 1), value=1)
+        return self.peeked[rows, choice]
+
+    def move_on(self) -> None:
+        """This cache has no slots to look after."""
 
     def copy_rows(self, index: Tensor) -> None:
         self.past.reorder_cache(index)

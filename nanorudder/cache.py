@@ -9,37 +9,77 @@ Shapes: B prompts, D drafts of each, R = B * D rows, K candidates, C encoder wid
 
 import os
 from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from wm import Cache, Encoder, View, WorldModel
+from wm import Encoder, WorldModel
 
-ROOM = 96  # empty slots in a new cache: fewer keep attention short, and need tidying more often
+ROOM = 96  # slots that are filled between tidyings: fewer keep attention short
+GROWTH = 256  # slots that a cache gains when it has to be made anew
+LAST = 4  # states that are kept from the end of each prompt, for healing
 SHARED, PADDING = -1, -2  # owners of a slot, besides the drafts
+# cuDNN is left out, since it builds a plan for each new number of keys.
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def fixed_shapes(device: torch.device) -> bool:
+    """A CPU skips what is not needed. A GPU computes it all, since counting would make it wait."""
+    return device.type != "cpu"
 
 
 def worth_computing(needed: Tensor) -> Tensor:
-    """Flat indices of the needed items; on a GPU of all, since counting would make it wait."""
-    if needed.is_cpu:
-        return needed.flatten().nonzero()[:, 0]
-    return torch.arange(needed.numel(), device=needed.device)
+    """Flat indices of the items to compute."""
+    if fixed_shapes(needed.device):
+        return torch.arange(needed.numel(), device=needed.device)
+    return needed.flatten().nonzero()[:, 0]
+
+
+def attend(
+    keys: Tensor, values: Tensor, slots: Tensor, mask: Tensor, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    """One layer's attention: it stores the new keys and values, and reads what the mask allows."""
+    keys.index_copy_(2, slots, k)
+    values.index_copy_(2, slots, v)
+    # Heads that share their keys line up as further queries, which every fast kernel accepts.
+    lined_up, span = q.reshape(len(q), k.size(1), -1, q.size(3)), mask.size(-1)
+    y = F.scaled_dot_product_attention(lined_up, keys[:, :, :span], values[:, :, :span], mask)
+    return y.reshape(q.shape)
+
+
+def attend_packed(picks: Tensor, layer: partial, *qkv: Tensor) -> Tensor:
+    """The same for the tokens `picks` of all B * T, which the encoder has read as one row."""
+    B, T = len(layer.args[0]), len(layer.args[2])
+    packed = torch.cat(qkv, dim=1)[0].transpose(0, 1)  # (picks, heads, head_width)
+    spread = packed.new_zeros(B * T, *packed.shape[1:]).index_copy_(0, picks, packed)
+    y = layer(*spread.unflatten(0, (B, T)).transpose(1, 2).split([x.size(1) for x in qkv], dim=1))
+    return y.transpose(1, 2).flatten(0, 1)[picks].transpose(0, 1)[None]
 
 
 class Prefixes:
-    """A batch of texts being extended. `h` (R, C) is the encoder's state after each."""
+    """A batch of texts being extended. `h` (R, C) and `logits` (R, V) are those after each.
+
+    `advance` and `keep` change tensors in place, so a GPU can replay them. `note` does the rest,
+    and changes `version` when it has to replace a tensor.
+    """
 
     h: Tensor
-    h_before: Tensor  # (R, C) before each prompt's last token
+    logits: Tensor
+    store: Tensor  # (layers, 2, B, kv_heads, slots, head_width) the keys and the values
+    last: Tensor  # (R, LAST, C) the states after each prompt's last tokens
 
     def __init__(
         self, encoder: Encoder, prompts: list[list[int]], steps: int, k: int = 1, drafts: int = 1
     ) -> None:
         """Expects `steps` more tokens, for each of `drafts` drafts or with up to `k` candidates."""
-        self.encoder, self.drafts = encoder, drafts
-        self.room = min(steps * drafts, max(ROOM, 4 * drafts)) + k
-        self.device = encoder.embedding.device
+        self.encoder, self.drafts, self.version = encoder, drafts, 0
+        self.device, self.widest = encoder.embedding.device, max(k, drafts)
+        self.room = min(steps * self.widest, max(ROOM, 4 * drafts)) + self.widest
+        self.growth = min(steps, GROWTH) + (self.room if fixed_shapes(self.device) else 0)
         self.windows = [p[1 - encoder.config.context :] for p in prompts for _ in range(drafts)]
         self.tried: Tensor | None = None  # (B, K) the candidates of this step's peek, if any
         self.read()
@@ -54,7 +94,7 @@ class Prefixes:
 
     def read(self) -> None:
         """Fill a new cache from the windows, padded on the left so that they all end together."""
-        config, D = self.encoder.config, self.drafts
+        D = self.drafts
         groups = [self.windows[first : first + D] for first in range(0, len(self.windows), D)]
         # Equal rows are read once, which makes many samples of one prompt cheap.
         distinct: dict[tuple, int] = {}
@@ -62,105 +102,134 @@ class Prefixes:
         length = max(map(len, distinct))
         padded = [((0, 0, PADDING),) * (length - len(row)) + row for row in distinct]
         tokens, positions, owners = torch.tensor(padded, device=self.device).unbind(-1)  # (B, T)
-        slots, mask = torch.arange(length, device=self.device), None
-        if any(owner != SHARED for row in padded for _, _, owner in row):  # else it is only causal
-            related = (owners[:, None] == SHARED) | (owners[:, None] == owners[:, :, None])
-            mask = (related & (slots <= slots[:, None]))[:, None]
-        shape = (config.layers, len(distinct), config.kv_heads, length + self.room)
-        keys, values = self.encoder.embedding.new_zeros(2, *shape, config.head_width)
-        view = View(positions, mask, Cache(keys, values), worth_computing(owners != PADDING))
-        h = self.encoder(tokens, view)
+        slots = torch.arange(length, device=self.device)
+        related = (owners[:, None] == SHARED) | (owners[:, None] == owners[:, :, None])
+        self.allocate(len(distinct), length)
+        live = owners != PADDING
+        h = self.encode(tokens, positions, related & (slots <= slots[:, None]), slots, live)
 
         index = torch.tensor(rows, device=self.device)
         if len(distinct) < len(rows):
-            keys, values = keys[:, index], values[:, index]
-        self.cache = Cache(keys, values, length)
+            self.store = self.store[:, :, index]
         owners, drafts = owners[index, None], torch.arange(D, device=self.device)[:, None]
-        self.visible = (owners == SHARED) | (owners == drafts)  # (B, D, cache length)
-        self.h = h[index[:, None], (self.visible * slots).amax(-1)].flatten(0, 1)
-        self.h_before = h[index, max(0, length - 2)].repeat_interleave(D, 0)
+        visible = (owners == SHARED) | (owners == drafts)
+        self.visible = F.pad(visible, (0, self.store.size(4) - length))  # (B, D, slots)
+        self.h = h[index[:, None], (visible * slots).amax(-1)].flatten(0, 1)
+        self.last = h[index, -LAST:].repeat_interleave(D, 0)
+        self.logits = self.encoder.logits(self.h)
 
-    def make_room(self) -> None:
-        """Drop the slots that no draft sees any more, and add empty ones."""
-        seen = self.visible.any(1)  # (B, cache length)
+    def allocate(self, rows: int, length: int) -> None:
+        """An empty `store` of keys and values, whose first `length` slots are about to be used."""
+        config, slots = self.encoder.config, -(-(length + self.room + self.growth) // 16) * 16
+        shape = (config.layers, 2, rows, config.kv_heads, slots, config.head_width)
+        self.store, self.version = self.encoder.embedding.new_zeros(shape), self.version + 1
+        self.length, self.limit = length, length + self.room
+        self.slots = torch.arange(length, length + self.widest, device=self.device)  # the next ones
+
+    def tidy(self) -> None:
+        """Drop the slots that no draft sees any more, and make the store larger if need be."""
+        store, seen = self.store, self.visible.any(1)  # (B, slots)
         length = int(seen.sum(1).max())
         kept = seen.int().argsort(dim=1, stable=True)[:, -length:]
-        self.visible = self.visible.take_along_dim(kept[:, None], 2)
-        layers, B, heads, _, width = self.cache.keys.shape
-        keys, values = self.cache.keys.new_zeros(2, layers, B, heads, length + self.room, width)
+        visible = self.visible.take_along_dim(kept[:, None], 2)
+        if length + self.room > store.size(4):
+            self.allocate(len(seen), length)
+            self.visible = visible.new_zeros(*visible.shape[:2], self.store.size(4))
         for row, slots in enumerate(kept):
-            keys[:, row, :, :length] = self.cache.keys[:, row].index_select(2, slots)
-            values[:, row, :, :length] = self.cache.values[:, row].index_select(2, slots)
-        self.cache = Cache(keys, values, length)
-
-    def view(self, K: int, live: Tensor | None) -> View:
-        """K tokens at each prompt's next position. Each sees its own text, and itself."""
-        if self.cache.length + K > self.cache.keys.size(3):
-            self.make_room()
-        B = len(self.visible)
-        itself = torch.eye(K, dtype=torch.bool, device=self.device)
-        mask = torch.cat((self.visible.expand(B, K, -1), itself.expand(B, K, K)), dim=-1)
-        indices = None if live is None else worth_computing(live)
-        if indices is not None and len(indices) == B * K:
-            indices = None
-        return View(self.visible.sum(-1).expand(B, K), mask[:, None], self.cache, indices)
+            self.store[:, :, row, :, :length] = store[:, :, row].index_select(3, slots)
+        self.visible.zero_()[..., :length] = visible
+        self.length, self.limit = length, length + self.room
 
     @torch.inference_mode()  # which makes each of its many small operations cheaper
+    def encode(
+        self, tokens: Tensor, positions: Tensor, sees: Tensor, slots: Tensor, live: Tensor | None
+    ) -> Tensor:
+        """The states after tokens (B, T), which go into `slots` (T,). `sees` is (B, T, slots)."""
+        config = self.encoder.config
+        sees = sees[:, None].repeat(1, 1, config.heads // config.kv_heads, 1)
+        mask = torch.where(sees, 0.0, -torch.inf).to(self.store.dtype)
+        layers = [partial(attend, keys, values, slots, mask) for keys, values in self.store]
+        picks = None if live is None else worth_computing(live)
+        if picks is None or len(picks) == tokens.numel():
+            with nullcontext() if tokens.is_cpu else sdpa_kernel(BACKENDS):
+                return self.encoder(tokens, positions, layers)
+        layers = [partial(attend_packed, picks, layer) for layer in layers]
+        h = self.encoder(tokens.flatten()[None, picks], positions.flatten()[None, picks], layers)[0]
+        spread = h.new_zeros(tokens.numel(), h.size(1)).index_copy_(0, picks, h)
+        return spread.unflatten(0, tokens.shape)
+
+    def look(
+        self, tokens: Tensor, live: Tensor | None = None, tree: Tensor | None = None
+    ) -> Tensor:
+        """The states after K more tokens (B, K). Each sees its text, and its row of `tree` (K, K).
+
+        By default that is only itself.
+        """
+        B, K = tokens.shape
+        tree = torch.eye(K, dtype=torch.bool, device=self.device) if tree is None else tree
+        slots, self.used = self.slots[:K], K
+        self.seen = self.visible.expand(B, K, -1).index_copy(2, slots, tree.expand(B, K, K))
+        span = None if fixed_shapes(self.device) else self.length + K
+        return self.encode(tokens, self.seen.sum(-1) - 1, self.seen[..., :span], slots, live)
+
     def peek(self, candidates: Tensor, live: Tensor | None = None) -> Tensor:
         """The state (B, K, C) after each candidate (B, K). Only the `live` ones are computed."""
         self.tried = candidates if live is None else candidates.where(live, -1)
-        self.seen_by_tried = self.view(candidates.size(1), live)
-        self.peeked = self.encoder(candidates, self.seen_by_tried)
+        self.peeked = self.look(candidates, live)
         return self.peeked
 
-    def append(self, tokens: Tensor, live: Tensor | None = None) -> None:
+    def advance(self, tokens: Tensor, live: Tensor | None = None) -> None:
         """Add a token (R,) to each text. Only the `live` texts are computed."""
-        choice = None
-        if self.tried is not None:  # if the last peek tried all these tokens, its work is reused
-            tried = self.tried == tokens[:, None]
-            found = tried.any(1) if live is None else tried.any(1) | ~live
-            *added, reuse = torch.cat((tokens, found.all()[None])).tolist()
-            choice = tried.int().argmax(1) if reuse else None
+        tried, self.tried = None if self.tried is None else self.tried == tokens[:, None], None
+        if tried is not None and (tried.any(1) if live is None else tried.any(1) | ~live).all():
+            self.h.copy_(self.accept(tried.int().argmax(1)))  # the last peek has done the work
         else:
-            added = tokens.tolist()
-        if choice is None:
-            self.advance(tokens.to(self.device), live)
-        else:
-            self.accept(choice)
-        self.tried = None
-        for window, token in zip(self.windows, added, strict=True):
+            self.h.copy_(self.add(tokens, live))
+        self.logits.copy_(self.encoder.logits(self.h))
+
+    def add(self, tokens: Tensor, live: Tensor | None) -> Tensor:
+        D = self.drafts
+        h = self.look(tokens.view(-1, D), None if live is None else live.view(-1, D))
+        self.visible.copy_(self.seen)
+        return h.flatten(0, 1)
+
+    def accept(self, choice: Tensor) -> Tensor:
+        """Of each text's candidates, the chosen one (B,) stays visible."""
+        rows = torch.arange(len(choice), device=self.device)
+        self.visible.copy_(self.seen[rows, choice, None])
+        return self.peeked[rows, choice]
+
+    def note(self, tokens: list[int]) -> None:
+        """After `advance`, with the same tokens: get ready for the next."""
+        for window, token in zip(self.windows, tokens, strict=True):
             window.append(token)
         # A text that fills the context forgets its older half, whatever the others' lengths.
         context = self.encoder.config.context
         if any(len(window) >= context for window in self.windows):
             self.windows = [w[context // 2 :] if len(w) >= context else w for w in self.windows]
             self.read()
+        else:
+            self.move_on()
 
-    def advance(self, tokens: Tensor, live: Tensor | None) -> None:
-        D = self.drafts
-        h = self.peek(tokens.view(-1, D), None if live is None else live.view(-1, D))
-        assert self.seen_by_tried.mask is not None
-        self.h, self.visible = h.flatten(0, 1).clone(), self.seen_by_tried.mask[:, 0]
-        self.cache.length += D
+    def move_on(self) -> None:
+        self.length += self.used
+        if self.length + self.widest > self.limit:
+            self.tidy()
+        torch.arange(self.length, self.length + self.widest, out=self.slots)
 
-    def accept(self, choice: Tensor) -> None:
-        """The chosen candidates' (B,) keys and values stay, so nothing is computed twice."""
-        rows = torch.arange(len(choice), device=self.device)
-        with torch.inference_mode():
-            for store in (self.cache.keys, self.cache.values):
-                slots = store.transpose(2, 3)  # (layers, B, slots, kv_heads, head_width)
-                slots[:, :, self.cache.length] = slots[:, rows, self.cache.length + choice]
-        self.h, self.visible = self.peeked[rows, choice], F.pad(self.visible, (0, 1), value=True)
-        self.cache.length += 1
+    def append(self, tokens: Tensor) -> None:
+        self.advance(tokens)
+        self.note(tokens.tolist())
 
-    def keep(self, rows: list[int]) -> None:
-        """Row i becomes a copy of rows[i], which is a draft of the same prompt."""
-        index = torch.tensor(rows, device=self.device)
-        self.h, self.windows = self.h[index], [list(self.windows[row]) for row in rows]
+    def keep(self, index: Tensor, rows: list[int]) -> None:
+        """Row i becomes a copy of rows[i], a draft of the same prompt. `index` is the same list."""
+        self.windows = [list(self.windows[row]) for row in rows]
+        self.h.copy_(self.h[index])
+        self.logits.copy_(self.logits[index])
         self.copy_rows(index)
 
     def copy_rows(self, index: Tensor) -> None:
-        self.visible = self.visible.flatten(0, 1)[index].view_as(self.visible)
+        self.visible.copy_(self.visible.flatten(0, 1)[index].view_as(self.visible))
 
 
 Draft = Prefixes  # its name in the first release
@@ -197,7 +266,7 @@ def sample(
     prefixes = open_prefixes(model.encoder, prompts, length)
     generators = [torch.Generator().manual_seed(seed + row) for row in range(len(prompts))]
     for _ in range(length):
-        logits = model.logits(prefixes.h)
+        logits = prefixes.logits
         if forbid is not None:
             logits[:, forbid] = -torch.inf
         # One random number for each text, where Gumbel noise would take one for each token.
@@ -205,7 +274,7 @@ def sample(
         drawn = 1 - torch.stack([torch.rand(1, generator=g) for g in generators]).to(logits.device)
         tokens = torch.searchsorted(cumulative, drawn * cumulative[:, -1:])[:, 0]
         prefixes.append(tokens)
-        yield tokens, prefixes.h
+        yield tokens, prefixes.h.clone()
 
 
 def collect(steps: Iterator[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

@@ -1,12 +1,15 @@
-"""Saving a training from scratch, and taking it up again. `training` is train.py's Training."""
+"""Saving a training from scratch, and taking it up again."""
 
 import argparse
 import copy
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+
+import torch
 
 from nanorudder import format1, parallel
+from nanorudder.bpe import BPE
 from nanorudder.cli import say
 from nanorudder.corpus import Corpus, open_corpus, spread_windows
 from nanorudder.files import load_file
@@ -14,13 +17,28 @@ from nanorudder.report import BACKGROUND_STATES, bigram_perplexity, evaluate, ta
 from nanorudder.research import training as research
 from nanorudder.runs import Run, save_run
 from nanorudder.text import DATA, InputError
+from wm import WorldModel
 
 # The settings that define a training, which --resume takes from the run itself.
 RECIPE: tuple[str, ...] = ("wm", "sigreg_z", "data", "seed", "batch", "lr", *research.RECIPE)
 RECIPE += ("layers", "width", "context", "vocab", "dtype", "began_in_format")
 
 
-def save(training: Any, folder: Path, fit_world_model: Callable[..., None]) -> Run:
+class Training(Protocol):
+    """What a checkpoint holds of train.py's Training."""
+
+    args: argparse.Namespace
+    corpus: Corpus
+    tokenizer: BPE
+    train: torch.Tensor
+    held_out: torch.Tensor
+    step: int
+    model: WorldModel
+    average: WorldModel
+    optimizers: list[torch.optim.Optimizer]
+
+
+def save(training: Training, folder: Path, fit_world_model: Callable[..., None]) -> Run:
     """The run with the averaged weights, and all that --resume needs."""
     args, eos, model = training.args, training.tokenizer.eos, copy.deepcopy(training.average)
     seen = spread_windows(training.train, args.context, 2 * BACKGROUND_STATES // args.context + 1)
@@ -51,7 +69,7 @@ def save(training: Any, folder: Path, fit_world_model: Callable[..., None]) -> R
     return run
 
 
-def settle(args: argparse.Namespace, folder: Path, share: float) -> tuple[Corpus, dict[str, Any]]:
+def settle(args: argparse.Namespace, folder: Path) -> tuple[Corpus, dict[str, Any]]:
     """Complete the settings, from the run if it is resumed. Gives the corpus and saved state."""
     args.began_in_format, state, merges = 2, {}, None
     if args.resume:
@@ -67,7 +85,6 @@ def settle(args: argparse.Namespace, folder: Path, share: float) -> tuple[Corpus
                 say(f"warning: --resume does not use --{name.replace('_', '-')}{kept}")
         vars(args).update(recipe)
         args.steps = args.steps or state["steps"]
-    args.share = 0 if args.detach else 1 if args.began_in_format == 1 else share
     if args.batch % parallel.processes() or args.batch < 2 * parallel.processes():
         raise InputError("--batch must give every process the same number of windows, 2 or more")
     path = Path(args.data or DATA / "sample")
@@ -80,7 +97,7 @@ def settle(args: argparse.Namespace, folder: Path, share: float) -> tuple[Corpus
     return corpus, state
 
 
-def restore(training: Any, state: dict[str, Any]) -> None:
+def restore(training: Training, state: dict[str, Any]) -> None:
     training.step = state["step"]
     training.model.load_state_dict(state["weights"])
     training.average.load_state_dict(state["average"])

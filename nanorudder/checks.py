@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
+from nanorudder.cli import say
 from nanorudder.continuation import compiled
 from nanorudder.text import InputError, tidy_prompt
 
@@ -25,26 +26,41 @@ CHOICES = {
     "mode": ("free", "additive", "gradient", "energy", "mpc"),
     "proposal": ("gradient", "free"),
 }
+BY_TOKEN = ("candidates", "horizon", "proposal", "real", "imagined", "plan_if_entropy")
 
 
 class Default(int):
-    """A number that can be told from the same number given by a user."""
+    """A default that reads as a number, and can be told from the same number given by a user."""
 
 
-def check(**settings: Any) -> None:
-    """Names that have no rule are passed over."""
+def asks_by_token(planner: Any) -> bool:
+    """Whether a setting is about single tokens. That does not go with several drafts."""
+    given = [name for name in BY_TOKEN if getattr(planner, name) != getattr(type(planner), name)]
+    given += [] if isinstance(planner.horizon, Default) else ["horizon"]
+    if given and planner.drafts != 1 and not isinstance(planner.drafts, Default):
+        if planner.drafts != type(planner).drafts:
+            raise InputError(f"'{given[0]}' has a meaning only with --drafts 1")
+        say(f"warning: '{given[0]}' asks for one draft, so drafts={planner.drafts} is not used")
+    return bool(given)
+
+
+def check(**settings: Any) -> dict[str, Any]:
+    """Gives the numbers as Python's own, and the costs as lists. Other names are passed over."""
     for name, value in settings.items():
         flag = "--" + name.replace("_", "-") if name != "weight" else "a task's weight"
         if name in CHOICES and value not in CHOICES[name]:
             raise InputError(f"{flag} must be one of {', '.join(CHOICES[name])}, not {value!r}")
-        if name in ("tasks", "guards") and not all(hasattr(x, "actions") for x in several(value)):
-            raise InputError(f"{name} must be costs, such as learned(run, sentences)")
+        if name in ("tasks", "guards"):
+            settings[name] = several(value)
+            if not all(hasattr(cost, "actions") for cost in settings[name]):
+                raise InputError(f"{name} must be costs, such as learned(run, sentences)")
         if name in NUMBERS:
             kind, low, high = NUMBERS[name]
-            value = value.item() if getattr(value, "ndim", None) == 0 else value
+            settings[name] = value = value.item() if getattr(value, "ndim", None) == 0 else value
             if not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
                 noun = "a whole number" if kind is Integral else "a number"
                 raise InputError(f"{flag} must be {noun} from {low:g} to {high:g}")
+    return settings
 
 
 def several(items: Any) -> list:

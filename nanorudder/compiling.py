@@ -17,9 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nanorudder.cache import attend
 from nanorudder.fast import Packed
 from nanorudder.text import InputError
-from wm import Cache, Encoder, View
+from wm import Encoder
 
 
 class OneRow(nn.Module):
@@ -57,17 +58,18 @@ class AnyBlock(nn.Module):
         self.names = [name for name, _ in block.named_parameters()]
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        x, cos, sin, mask, keys, values, *weights = tensors
-        view = View(x[:, :1], mask, Cache(keys, values, mask.size(-1) - 1))
-        return self.call(dict(zip(self.names, weights, strict=True)), (x, cos, sin, view))
+        x, cos, sin, keys, values, slots, mask, *weights = tensors
+        inputs = (x, cos, sin, partial(attend, keys, values, slots, mask))
+        return self.call(dict(zip(self.names, weights, strict=True)), inputs)
 
 
 def compiled(block: nn.Module, encoder: Encoder) -> Callable[[list[Tensor]], list[Tensor]]:
     config, zeros = encoder.config, encoder.embedding.new_zeros
-    turns = [zeros(1, 1, config.head_width) for _ in range(2)]
+    turns = [zeros(1, 1, 1, config.head_width) for _ in range(2)]
     mask = zeros(1, 1, config.heads // config.kv_heads, 5)
     cache = [zeros(1, config.kv_heads, 7, config.head_width) for _ in range(2)]
-    example = (zeros(1, config.width), *turns, mask, *cache, *(w.data for w in block.parameters()))
+    inputs = (zeros(1, 1, config.width), *turns, *cache, zeros(1).long(), mask)
+    example = (*inputs, *(weight.data for weight in block.parameters()))
     varying: Any = torch.export.ShapesCollection()
     varying[mask] = {3: torch.export.Dim.DYNAMIC}
     varying[cache[0]] = varying[cache[1]] = {2: torch.export.Dim.DYNAMIC}
@@ -88,11 +90,10 @@ def compile_blocks(encoder: Encoder) -> None:
         run = compiled(twins[0], encoder)
 
     def forward(plain: Callable, weights: list[Tensor], *inputs: Any) -> Tensor:
-        *tensors, view = inputs
-        single = view.positions.numel() == len(tensors[0]) == 1
-        if not single or view.mask is None or view.cache is None:
+        x, cos, sin, layer = inputs
+        if x.shape[:2] != (1, 1) or getattr(layer, "func", None) is not attend:
             return plain(*inputs)
-        return run([*tensors, view.mask, view.cache.keys, view.cache.values, *weights])[0]
+        return run([x, cos, sin, *layer.args, *weights])[0]
 
     for block, twin in zip(encoder.blocks, twins, strict=True):
         weights = [weight.data for weight in twin.parameters()]

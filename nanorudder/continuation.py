@@ -56,7 +56,13 @@ class Continuation:
     answer: bool = False  # the text answers the prompt, and does not continue it
     energy: dict[str, float] = field(default_factory=dict)  # the finished text's terms
     guarded: dict[str, float] = field(default_factory=dict)  # how strongly each guardrail acted
-    closeness: list[float] = field(default_factory=list, repr=False)  # to each task, on average
+    closeness: list[float] = field(default_factory=list, repr=False)  # to each cost, on average
+    opening: list[int] = field(default_factory=list, repr=False)  # what the model reads first
+    system: str | None = None
+    seed: int = 0
+    least: int = 0  # tokens before the text may end
+    heal: bool = False  # the prompt's last token has still to be checked
+    healed: str = ""  # the end of the prompt, which the first token has to write again
 
     def __post_init__(self) -> None:
         self.before = "" if self.answer else self.prompt
@@ -73,10 +79,17 @@ class Continuation:
         twin.token_ids, twin.steps = list(self.token_ids), list(self.steps)
         return twin
 
+    def after_hint(self, hint: list[int], most: int) -> list[int]:
+        """The opening for a reader of the hint: the hint, and the prompt's last `most` tokens."""
+        if hint and self.answer:
+            told = "\n\n".join(filter(None, (self.system, self.tokenizer.decode(hint))))
+            return self.tokenizer.chat(self.prompt, told)
+        return hint and hint + self.tokenizer.encode(" " * bool(self.prompt) + self.prompt)[-most:]
+
     def after(self, token: int) -> "Continuation | None":
         """A throwaway copy whose text has one more token, or None if that breaks a ban."""
         later = copy.copy(self)
-        later.room, later.done = self.room - 1, token in self.tokenizer.ends
+        later.room, later.done, later.healed = self.room - 1, token in self.tokenizer.ends, ""
         if later.done:
             return later
         tokens = [*self.waiting, token]

@@ -65,7 +65,7 @@ def world_loss(
     model: WorldModel, h: Tensor, tokens: Tensor, eos: int, args: argparse.Namespace
 ) -> Tensor:
     """Squared error through a learned map to z, with all of its gradient reaching the encoder."""
-    z = model.state(h if args.share else h.detach())
+    z = model.state(h.detach() if args.detach else h)
     loss = rollout_error(model, z, z if args.sigreg_z else z.detach(), tokens, eos)
     return loss + SIGREG_WEIGHT * shared_sigreg(z) if args.sigreg_z else loss
 

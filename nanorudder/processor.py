@@ -17,15 +17,15 @@ from nanorudder.adapter import Adapter
 from nanorudder.cache import collect, sample
 from nanorudder.checks import check, several
 from nanorudder.corpus import spread_windows, token_stream
-from nanorudder.drafts import AVERAGE_RATE, NEVER, RECENT
 from nanorudder.report import take_background
+from nanorudder.rows import NEVER
 from nanorudder.runs import Run
-from nanorudder.step import Step
 from nanorudder.text import DATA, InputError, read_corpus
 from nanorudder.tokenizer import BorrowedTokenizer
-from plan import GAMMA, Planner
+from plan import GAMMA, MEMORY, RATE, Drafts, Planner, lean
 from wm import WorldModel
 
+RECENT = 2 * MEMORY
 TEXTS, WINDOW = 48, 48  # of ordinary text: so many from the bundled sample, and as many sampled
 
 
@@ -66,7 +66,7 @@ class Processor:
         if self.before and self.before[0].shape == tokens[:, :-1].shape:
             extends = (tokens[:, None, -1 - RECENT : -1] == self.before[0][:, -RECENT:]).all(-1)
             earlier = self.before[1][extends.int().argmax(1)]
-            average = earlier.lerp(z, AVERAGE_RATE).where(extends.any(1, keepdim=True), z)
+            average = earlier.lerp(z, RATE).where(extends.any(1, keepdim=True), z)
         self.before = tokens, average
         return average
 
@@ -78,12 +78,11 @@ class Processor:
             return scores
         if not self.seen or len(self.seen[0]) != len(scores):
             raise InputError("a logits processor steers only the model that it was made for")
-        z, none = run.model.state(self.seen[0].float()), scores.new_zeros(len(scores))
-        log_p = scores.float().clamp(min=NEVER).log_softmax(-1)
-        recent = F.pad(input_ids, (RECENT, 0), value=run.tokenizer.eos)[:, -RECENT:]
-        states: Any = (None, [], [], z, self.average(input_ids, z), lambda rows: None)
-        step = Step(*states, log_p, None, recent, none == 0, none == 0, none, 1.0, [], [])  # type: ignore[call-arg]
-        return self.planner.propose(step).to(scores).masked_fill(scores.isneginf(), -torch.inf)
+        drafts = Drafts(self.planner, None, run.model.state(self.seen[0].float()))  # type: ignore[arg-type]
+        drafts.average = self.average(input_ids, drafts.z)
+        drafts.recent = F.pad(input_ids, (RECENT, 0), value=run.tokenizer.eos)[:, -RECENT:]
+        log_q = lean(self.planner, drafts, scores.float().clamp(min=NEVER).log_softmax(-1))
+        return log_q.to(scores).masked_fill(scores.isneginf(), -torch.inf)
 
 
 @torch.inference_mode(False)

@@ -1,91 +1,51 @@
-"""From a prompt to the tokens that the model reads: chat templates, hints, and token healing."""
-
-from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
+"""Reading a batch's prompts into the cache, and healing those whose last token was cut short."""
 
 import torch
 from torch import Tensor
 
 from nanorudder.cache import Prefixes, open_prefixes
-from nanorudder.cli import say
 from nanorudder.continuation import Continuation
 from nanorudder.runs import Run
 
-HINTED_TOKENS = 32  # of the prompt that follow a hint; from further away, a hint does nothing
-HINT_SHARE = 0.125  # of the model's context that a hint may take
 UNFINISHED = 0.3  # the probability that a prompt's last word goes on, from which it is healed
 CUT_SHORT = 0.02  # the share of a last mark, such as ":", among all tokens that begin with it
 
 
-@dataclass
-class Opening:
-    """What the model reads before it writes."""
-
-    tokens: list[int]
-    hinted: list[int]  # the same after the planner's hint; empty if there is none
-    heal: bool
-    first: Tensor | None = None  # (V,) the tokens that may come first, after healing
-
-
-def opening_of(run: Run, text: Continuation, hint: str, system: str | None, heal: bool) -> Opening:
-    context = run.model.config.context
-    if context * HINT_SHARE < 32:  # a model this small cannot take a hint
-        hint = ""
-    hint_tokens = run.encode(hint)[: min(256, int(context * HINT_SHARE))]
-    if text.answer:
-        tokens, heal = run.tokenizer.chat(text.prompt, system), False
-        told = "\n\n".join(filter(None, (system, run.tokenizer.decode(hint_tokens))))
-        hinted = run.tokenizer.chat(text.prompt, told)
-    else:
-        tokens, gap = run.encode(text.prompt), " " if text.prompt else ""
-        hinted = hint_tokens + run.tokenizer.encode(gap + text.prompt)[-HINTED_TOKENS:]
-        heal = heal and (not hint or hinted[-1] == tokens[-1])
-    if len(tokens) >= context:
-        say(f"a prompt has {len(tokens)} tokens; the model reads its last {context - 1}")
-    return Opening(tokens, hinted if hint else [], heal and len(tokens) > 1)
-
-
 def read_openings(
-    run: Run, texts: list[Continuation], openings: list[Opening], k: int, drafts: int
+    run: Run, texts: list[Continuation], hinted: list[list[int]], k: int, drafts: int
 ) -> Prefixes:
-    """The cache of a batch's prompts, then of their hinted forms."""
+    """The cache of the prompts, then of their hinted forms if they have any."""
 
     def read() -> Prefixes:
-        rows = [o.tokens for o in openings] + [o.hinted for o in openings if o.hinted]
-        return open_prefixes(run.model.encoder, rows, texts[0].room, k, drafts)
+        rows = [text.opening + text.token_ids for text in texts] + [row for row in hinted if row]
+        return open_prefixes(run.model.encoder, rows, max(t.room for t in texts), k, drafts)
 
-    prefixes = read()
-    rows = slice(0, len(texts) * drafts, drafts)
-    before, after = run.model.logits(torch.stack((prefixes.h_before[rows], prefixes.h[rows])))
-    healed = [heal(run, *each) for each in zip(texts, openings, before, after, strict=True)]
-    return read() if any(healed) else prefixes
-
-
-def beginning_with(run: Run, piece: str) -> Tensor:
-    """(V,): true for the tokens whose text begins with `piece`."""
-    order, start = run.alphabetical, lambda token: run.pieces[token][: len(piece)]
-    tokens = order[bisect_left(order, piece, key=start) : bisect_right(order, piece, key=start)]
-    return torch.zeros_like(run.content).index_fill(0, torch.tensor(tokens, device=run.device), 1)
+    prefixes, healed = read(), False
+    for i, (text, row) in enumerate(zip(texts, hinted, strict=True)):
+        if text.heal and len(text.opening) > 1 and row[-1:] in ([], text.opening[-1:]):
+            count = heal(run, text, run.model.logits(prefixes.last[i * drafts]))
+            hinted[i], healed = row[: len(row) - count], healed or count > 0
+        text.heal = False
+    return read() if healed else prefixes
 
 
-def heal(run: Run, text: Continuation, opening: Opening, before: Tensor, after: Tensor) -> bool:
+def heal(run: Run, text: Continuation, logits: Tensor) -> int:
     """Back up over a last token that was cut short, so that the first new one can complete it.
 
     The model has hardly ever seen "the " or " ti" end a token. A whole word is left alone, or
-    "Yesterday we" would become "Yesterday went". `before` and `after` are the logits around it.
+    "Yesterday we" would become "Yesterday went". `logits` follow the prompt's last tokens.
     """
-    last = opening.tokens[-1]
-    if not opening.heal or (text.requires and len(text.completion) >= text.room):
-        return False
+    last = text.opening[-1]
+    if text.requires and len(text.completion) >= text.room:
+        return 0
     if not (piece := run.pieces[last]) or "\ufffd" in piece:
-        return False
-    if piece[-1].isalnum() and after.softmax(-1) @ run.letters < UNFINISHED:
-        return False
-    first = beginning_with(run, piece)
-    share = before.masked_fill(~first, -torch.inf).softmax(-1)[last]
+        return 0
+    if piece[-1].isalnum() and logits[-1].softmax(-1) @ run.vocabulary.letters < UNFINISHED:
+        return 0
+    first = run.vocabulary.mask(run.vocabulary.beginning_with(piece))
+    share = logits[-2].masked_fill(~first, -torch.inf).softmax(-1)[last]
     if share >= (0.5 if piece[-1].isalnum() else CUT_SHORT) and not piece.endswith(" "):
-        return False
-    opening.tokens, opening.hinted, opening.first = opening.tokens[:-1], opening.hinted[:-1], first
-    text.shown = len(piece)
+        return 0
+    text.opening, text.healed, text.shown = text.opening[:-1], piece, len(piece)
     text.completion = [last, *text.completion] if text.completion else []
-    return True
+    return 1

@@ -8,24 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanorudder.research.variants import Variant
-from nanorudder.step import Step
+from nanorudder.protocol import Planning
+from nanorudder.research.variants import Predictors, Variant
 from wm import surprise
 
 WAITING = 512  # tokens, over all the rows, that may wait for their figures
 
 
 class Record:
-    def __init__(self, planner: Any) -> None:
+    def __init__(self, planner: Planning) -> None:
         self.planner = planner
         self.records: list[dict[str, Any]] = []
-        self.tensors: list[tuple[Tensor, ...]] = []
+        self.tensors: list[list[Tensor]] = []
 
-    def add(self, step: Step, records: list[dict[str, Any]], *tensors: Tensor) -> None:
+    def add(self, predictor: Predictors, records: list[dict[str, Any]], *tensors: Tensor) -> None:
         """For each row: its record, the state before, the token, its log p, and the state after."""
-        self.predictor = step.predictor
+        self.predictor = predictor
         self.records += records
-        self.tensors.append(tensors)
+        self.tensors.append([tensor.clone() for tensor in tensors])
         # A variant has another predictor at every step.
         if len(self.records) >= WAITING or isinstance(self.planner.run.model, Variant):
             self.review()

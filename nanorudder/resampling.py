@@ -11,9 +11,8 @@ from torch import Tensor
 from nanorudder.continuation import Continuation
 from nanorudder.files import load_file
 from nanorudder.runs import Run
-from nanorudder.step import Reading
 from nanorudder.text import InputError
-from nce_train import CONTINUATION, PREFIX, continuation_features, energy, text_features
+from nce_train import CONTINUATION, PREFIX, continuation_features, energy, evidence, text_features
 
 
 def load_residual(run: Run, path: Path | None = None) -> dict[str, Any]:
@@ -30,6 +29,8 @@ def load_residual(run: Run, path: Path | None = None) -> dict[str, Any]:
 class Residual:
     """The energy of drafts, in nats a token, from the states that the search has computed."""
 
+    evidence = staticmethod(evidence)
+
     def __init__(self, run: Run, saved: dict[str, Any]) -> None:
         self.run, self.saved = run, saved
         self.prefix = lru_cache(256)(self.read_prefix)
@@ -38,12 +39,13 @@ class Residual:
         tokens = torch.tensor(self.run.encode(prompt)[-PREFIX:], device=self.run.device)
         return tokens, self.run.model.state(self.run.model.encoder(tokens[None])[0]).mean(0)
 
-    def __call__(self, y: Reading, texts: Sequence[Continuation]) -> Tensor:
-        lengths, lexicon = y.written.sum(-1).clamp(min=1).long().tolist(), self.saved["lexicon"]
-        features = [
-            continuation_features(self.run, *self.prefix(text.prompt), y[row, :length], lexicon)
-            for row, (text, length) in enumerate(zip(texts, lengths, strict=True))
-        ]
+    def __call__(self, means: Tensor, texts: Sequence[Continuation]) -> Tensor:
+        """`means` (R, C + 3) are each text's mean evidence."""
+        features = []
+        for mean, text in zip(means, texts, strict=True):
+            tokens = text.token_ids[-CONTINUATION:] or [self.run.tokenizer.eos]
+            parts = (*self.prefix(text.prompt), torch.tensor(tokens, device=mean.device), mean)
+            features.append(continuation_features(self.run, *parts, self.saved["lexicon"]))
         return energy(self.saved["parameters"], torch.stack(features)) / CONTINUATION
 
 

@@ -24,13 +24,11 @@ from nanorudder.files import save_file as save_file
 from nanorudder.folders import fitted_run, latest_run, note_latest
 from nanorudder.folders import model_folder as model_folder
 from nanorudder.format1 import migrated
+from nanorudder.geometry import Geometry
 from nanorudder.research.variants import build
 from nanorudder.text import InputError
-from wm import Config, WorldModel, whitener
-
-COMMON = 3e-4  # tokens more frequent than this mostly hold a sentence together
-COMMONEST = 256  # tokens that an imagined action mixes: more are truer, and slower
-USUAL = 2048  # the commonest tokens, which stand in for all in the probability of one
+from nanorudder.vocabulary import Vocabulary
+from wm import Config, WorldModel
 
 
 @dataclass
@@ -55,118 +53,17 @@ class Run:
         return self.origin.get("imagines", True)
 
     @cached_property
-    def ordinary(self) -> Tensor:
-        """(N, C): the background as z."""
-        return self.model.state(self.background).detach()
+    def geometry(self) -> Geometry:
+        return Geometry(self.model, self.background, self.frequency, "name" in self.origin)
 
     @cached_property
-    def whitening(self) -> Tensor:
-        """(C, C): evens out the directions of z, which a short training leaves uneven."""
-        if "name" in self.origin:  # a frozen encoder's z is whitened already
-            return torch.eye(self.model.config.width, device=self.device)
-        return whitener(self.ordinary)
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self.frequency)
 
-    @cached_property
-    def metric(self) -> Tensor:
-        """(C, C): turns a gradient into a move of the kind that real states make."""
-        return (self.whitening @ self.whitening).cpu().inverse().to(self.device)
-
-    @cached_property
-    def mean_token(self) -> Tensor:
-        """(C,): the token head's mean row on ordinary text."""
-        parts = zip(
-            self.frequency.split(4096), self.model.encoder.token_head.split(4096), strict=True
-        )
-        return torch.stack([share @ rows.float() for share, rows in parts]).sum(0)
-
-    @cached_property
-    def by_frequency(self) -> Tensor:
-        """(V,): the tokens, commonest first."""
-        return self.frequency.argsort(descending=True)
-
-    @cached_property
-    def commonest(self) -> tuple[fast.Product, Tensor, fast.Product]:
-        """For the commonest tokens: the map from z to their logits, and to their mean action."""
-        tokens, state = self.by_frequency[:COMMONEST], self.model.state
-        head = self.model.encoder.token_head[tokens].float()
-        bias = head @ state.to_h(torch.zeros_like(state.z_mean))
-        return fast.product(head @ state.inverse.T), bias, fast.product(self.model.action(tokens).T)
-
-    def expected_action(self, z: Tensor) -> Tensor:
-        to_logits, bias, mix = self.commonest
-        return mix((to_logits(z) + bias).softmax(-1))
-
-    @cached_property
-    def usual_logits(self) -> fast.Product:
-        return fast.product(self.model.encoder.token_head[self.by_frequency[:USUAL]])
-
-    def chances(self, z: Tensor, tokens: Tensor) -> Tensor:
-        """Roughly, the probability (R, K, N) that each token (R, N) follows each z (R, K, C)."""
-        head, h = self.model.encoder.token_head, self.model.state.to_h(z)
-        others = self.usual_logits(h.to(head.dtype)).float().logsumexp(-1, keepdim=True)
-        return (h @ head[tokens].float().mT - others).sigmoid()
-
-    @cached_property
+    @property
     def pieces(self) -> list[str]:
         """The text of each token, in the middle of a text."""
-        lead, decode = self.tokenizer.encode("a"), self.tokenizer.decode
-        skip, known = len(decode(lead)), range(min(self.tokenizer.size, len(self.frequency)))
-        pieces = [decode([*lead, token])[skip:] for token in known]
-        return pieces + [""] * (len(self.frequency) - len(pieces))
-
-    @cached_property
-    def alphabetical(self) -> list[int]:
-        return sorted(range(len(self.pieces)), key=self.pieces.__getitem__)
-
-    @cached_property
-    def silent(self) -> Tensor:
-        """The tokens that write nothing visible: white space, and the end of the text."""
-        tokens = [token for token, piece in enumerate(self.pieces) if not piece.strip()]
-        return torch.tensor(tokens, device=self.device)
-
-    @cached_property
-    def letters(self) -> Tensor:
-        """(V,): 1 for the tokens that carry on a word."""
-        return self.frequency.new_tensor([piece[:1].isalnum() for piece in self.pieces])
-
-    @cached_property
-    def continues(self) -> Tensor:
-        """(V,): false for the tokens that end a text."""
-        ends = torch.tensor(self.tokenizer.ends, device=self.device)
-        return torch.ones_like(self.frequency).index_fill(0, ends, 0) > 0
-
-    @cached_property
-    def content(self) -> Tensor:
-        """(V,): true for the tokens that carry a text's subject, and not its grammar."""
-        return (self.frequency < COMMON) & self.continues
-
-    @cached_property
-    def stems(self) -> Tensor:
-        """(V,): equal for content tokens that begin alike, as "Kick" and " kicked" do; else -1."""
-        ids: dict[str, int] = {}
-        stems = [ids.setdefault(piece.strip().lower()[:4], len(ids)) for piece in self.pieces]
-        return torch.tensor(stems, device=self.device).where(self.content, -1)
-
-    @cached_property
-    def token_space(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The embeddings' mean, a matrix that whitens them, and the length (V,) of each then."""
-        embeddings = self.model.encoder.embedding
-        some = embeddings[:: len(embeddings) // 50_000 + 1].cpu().float()
-        mean, whitening = some.mean(0).to(self.device), whitener(some, 0).to(self.device)
-        lengths = [((rows - mean) @ whitening).norm(dim=-1) for rows in embeddings.split(4096)]
-        return mean, whitening, torch.cat(lengths).clamp(min=1e-12)
-
-    def token_likeness(self, weights: Tensor) -> Tensor:
-        """(V,): each token's cosines to all tokens, summed with these weights (V,).
-
-        It goes piece by piece, since a large model's embeddings have no room for a copy.
-        """
-        mean, whitening, lengths = self.token_space
-        parts = self.model.encoder.embedding.split(4096)
-        pairs = zip((weights / lengths).split(4096), parts, strict=True)
-        total = torch.stack([share @ (rows - mean) for share, rows in pairs]).sum(0)
-        direction = total @ whitening @ whitening
-        return torch.cat([(rows - mean) @ direction for rows in parts]) / lengths
+        return self.vocabulary.pieces
 
     @property
     def frame(self) -> list[int]:
@@ -176,6 +73,11 @@ class Run:
     def encode(self, text: str) -> list[int]:
         """The tokens of a document that begins with `text`."""
         return self.tokenizer.start + self.tokenizer.encode(text) or [self.tokenizer.eos]
+
+    def fitted_hint(self, hint: str) -> list[int]:
+        """As many of a hint's tokens as the context has room for. A small model takes none."""
+        context = self.model.config.context
+        return self.encode(hint)[: min(256, context // 8)] if hint and context >= 256 else []
 
     @torch.no_grad()
     def read(self, text: str) -> Tensor:

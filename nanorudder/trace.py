@@ -7,8 +7,8 @@ from torch import Tensor
 
 from nanorudder.cli import visible
 from nanorudder.continuation import Continuation
+from nanorudder.rows import Rows
 from nanorudder.runs import Run
-from nanorudder.step import Step
 
 AHEAD = 3  # imagined tokens that are shown
 
@@ -18,7 +18,7 @@ def quoted(run: Run, tokens: list[int]) -> str:
 
 
 @torch.no_grad()
-def imagined(run: Run, step: Step, z: Tensor, tokens: Tensor) -> list[str]:
+def imagined(run: Run, step: Rows, z: Tensor, tokens: Tensor) -> list[str]:
     """After some tokens (N,) from states z (N, C): the likeliest next ones, all imagined."""
     if not run.imagines:
         return [""] * len(tokens)
@@ -34,16 +34,16 @@ def terms_of(terms: dict[str, Tensor], index: int) -> str:
     return "  ".join(f"{name} {values[index]:+.2f}" for name, values in terms.items())
 
 
-def candidate_lines(run: Run, step: Step) -> Iterator[str]:
-    step.review()
+def candidate_lines(run: Run, step: Rows) -> Iterator[str]:
+    step.record.review()
     chosen, figures = step.drafts[0].token_ids[-1], step.drafts[0].steps[-1]
     yield (
         f"{quoted(run, [chosen])}: {'planned' if figures['planned'] else 'unplanned'}, "
         f"predicted energy {figures['predicted_energy']:.2f}, surprise {figures['surprise']:.2f}"
     )
     terms = {name: values[0] for name, values in step.trace.items()}
-    tokens, live = terms.pop("token", step.recent.new_tensor([chosen])), terms.pop("live", [True])
-    futures = imagined(run, step, step.z.expand(len(tokens), -1), tokens)
+    tokens, live = terms.pop("token", step.tokens), terms.pop("live", [True])
+    futures = imagined(run, step, step.before.expand(len(tokens), -1), tokens)
     for k, token in enumerate(tokens.tolist()):
         mark, verdict = (
             ">" if token == chosen else " ",
@@ -52,11 +52,10 @@ def candidate_lines(run: Run, step: Step) -> Iterator[str]:
         yield f"  {mark} {quoted(run, [token]):16} {verdict}{futures[k]}"
 
 
-def draft_lines(run: Run, step: Step) -> Iterator[str]:
-    drafts, terms = step.drafts, step.pruning["terms"]
+def draft_lines(run: Run, step: Rows) -> Iterator[str]:
+    drafts, terms = step.pruning["drafts"], step.pruning["terms"]
     totals = torch.stack(list(terms.values())).sum(0)
-    last = [draft.token_ids[-1] if draft.token_ids else run.tokenizer.eos for draft in drafts]
-    futures = imagined(run, step, step.z, step.recent.new_tensor(last))
+    futures = imagined(run, step, step.before, step.tokens)
     yield f"after {max(len(draft.token_ids) for draft in drafts)} tokens (> is kept):"
     for row in totals.argsort(stable=True).tolist():
         mark = ">" if row in step.pruning["kept"] else " "
@@ -64,7 +63,7 @@ def draft_lines(run: Run, step: Step) -> Iterator[str]:
         yield f"      E {totals[row]:.2f} = {terms_of(terms, row)}"
 
 
-def print_trace(run: Run, text: Continuation, steps: Iterator[Step]) -> None:
+def print_trace(run: Run, text: Continuation, steps: Iterator[Rows]) -> None:
     """A decision is printed once it is known what came after it."""
     decisions: list[tuple[int, list[str]]] = []
 

@@ -2,16 +2,18 @@
 
 import itertools
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import torch
 
 from nanorudder.checks import check, check_limits, check_request, several
 from nanorudder.cli import progress, say
 from nanorudder.continuation import Continuation
-from nanorudder.drafts import write
-from nanorudder.prompts import Opening, opening_of
+from nanorudder.protocol import Planning
+from nanorudder.rows import Rows
 from nanorudder.runs import Run
-from nanorudder.step import Step
 from nanorudder.text import InputError
 
 BATCH = 64  # drafts written at once: more is faster, and takes more memory
@@ -50,47 +52,65 @@ def prepare(
     return texts
 
 
-def batches(planner: Any, texts: list[Continuation], openings: list[Opening]) -> Iterator[slice]:
+def batches(planner: Planning, texts: list[Continuation]) -> Iterator[list[Continuation]]:
     """Runs of prompts that are searched alike, each small enough for memory."""
-    first, hinted = 0, bool(openings[0].hinted)
-    for width, group in itertools.groupby(map(planner.width, texts)):
-        end = first + len(list(group))
-        longest = max(len(o.tokens) + len(o.hinted) for o in openings[first:end]) + texts[0].room
+    for (width, hinted), alike in itertools.groupby(
+        texts, lambda text: (planner.width(text), bool(planner.hinted(text)))
+    ):
+        group = list(alike)
+        longest = max(len(text.opening) + len(planner.hinted(text)) + text.room for text in group)
         config, branches = planner.run.model.config, (width - 1) * min(texts[0].room, APART)
         slots = (min(longest, config.context) + branches) * (1 + hinted)
         slots *= math.ceil(config.width / 1024) ** 2  # a wider model is also deeper
         states = planner.candidates * (planner.horizon + 1)
         size = max(1, min(BATCH // width, BATCH_TOKENS // slots, BATCH_STATES // states))
-        yield from (slice(i, min(i + size, end)) for i in range(first, end, size))
-        first = end
+        yield from (group[i : i + size] for i in range(0, len(group), size))
+
+
+@torch.inference_mode(False)  # steering takes gradients, even if the caller takes none
+@torch.no_grad()
+def timed(planner: Planning, texts: list[Continuation]) -> Iterator[Rows]:
+    """The planner's steps. Each one's time is shared among the texts that it worked on."""
+    clock, unfinished = time.perf_counter(), texts
+    for rows in planner.write(texts):
+        for text in unfinished:
+            text.seconds += (time.perf_counter() - clock) / len(unfinished)
+        unfinished = [text for text in unfinished if not text.done]
+        yield rows
+        clock = time.perf_counter()
 
 
 def steps(
-    planner: Any,
+    planner: Planning,
     texts: list[Continuation],
     seed: int = 0,
     ignore_eos: bool = False,
     system: str | None = None,
     heal: bool = True,
     quiet: bool = True,
-) -> Iterator[Step]:
+) -> Iterator[Rows]:
     """Write prepared texts in place, and yield after each token."""
-    check(seed=seed)
+    seed, run = check(seed=seed)["seed"], planner.run
     if not texts or texts[0].done:
         return
-    openings = [opening_of(planner.run, t, planner.hint, system, heal) for t in texts]
-    parts = list(batches(planner, texts, openings))
-    written = (write(planner, texts[p], openings[p], seed + p.start, ignore_eos) for p in parts)
-    every = itertools.chain.from_iterable(written)
+    for i, text in enumerate(texts):
+        text.seed, text.system, text.heal = seed + i, system, heal and not text.answer
+        text.least = text.room if ignore_eos else int(text.answer)  # an answer is never empty
+        chat = text.answer and run.tokenizer.chat(text.prompt, system)
+        text.opening = chat or run.encode(text.prompt)
+        if len(text.opening) >= (context := run.model.config.context):
+            say(f"a prompt has {len(text.opening)} tokens; the model reads its last {context - 1}")
+    parts = list(batches(planner, texts))
+    every = itertools.chain.from_iterable(timed(planner, part) for part in parts)
     yield from every if quiet else progress(every, len(parts) * texts[0].room, "writing")
     warn_of_failed_tasks(planner, texts)
 
 
-def warn_of_failed_tasks(planner: Any, texts: list[Continuation]) -> None:
+def warn_of_failed_tasks(planner: Planning, texts: list[Continuation]) -> None:
     run, judged = planner.run, [text for text in texts if len(text.token_ids) >= 16]
     for i, task in enumerate(planner.tasks if judged and planner.mode != "free" else ()):
         if task.weight and not task.reads_tokens:
-            closeness = task.closeness(run.ordinary)
+            closeness = task.closeness(run.geometry.ordinary)
             passages = closeness[: len(closeness) // 16 * 16].view(-1, 16).mean(1)
             reached = sum(text.closeness[i] for text in judged) / len(judged)
             if reached <= (ordinary := passages.cpu().quantile(0.75).item()):
@@ -102,7 +122,7 @@ def warn_of_failed_tasks(planner: Any, texts: list[Continuation]) -> None:
 
 
 def generate(
-    planner: Any,
+    planner: Planning,
     prompts: Prompts,
     tokens: int = 48,
     *,
@@ -110,7 +130,7 @@ def generate(
     stop: Strings = (),
     ban: Strings = (),
     ignore_eos: bool = False,
-    watch: Callable[[Step], None] | None = None,
+    watch: Callable[[Rows], None] | None = None,
     require: Strings = (),
     end_with: str | None = None,
     chat: bool = False,
@@ -125,13 +145,13 @@ def generate(
     texts = prepare(planner.run, prompts, tokens, stop, ban, require, end_with, chat)
     for step in steps(planner, texts, seed, ignore_eos, system, heal, quiet=watch is not None):
         if watch:
-            step.review()
+            step.record.review()
             watch(step)
     return texts
 
 
 def stream(
-    planner: Any,
+    planner: Planning,
     prompt: str,
     tokens: int = 48,
     *,
@@ -149,7 +169,7 @@ def stream(
     return pieces(texts[0], steps(planner, texts, seed, ignore_eos, system, heal))
 
 
-def pieces(text: Continuation, writing: Iterator[Step]) -> Iterator[str]:
+def pieces(text: Continuation, writing: Iterator[Rows]) -> Iterator[str]:
     given = 0
     for _ in writing:
         if piece := text.settled()[given:]:

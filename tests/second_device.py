@@ -1,7 +1,8 @@
 """A stand-in for a GPU: CPU tensors that pose as living on another device.
 
 Inside `with SecondDevice():`, tensors can be made on and moved to DEVICE. They compute for real,
-and raise wherever CUDA would. The mode also notes each time that the host would wait for the GPU.
+and raise wherever CUDA would. The mode also notes each time that the host would wait for the GPU,
+and each copy from the host.
 """
 
 import torch
@@ -45,9 +46,9 @@ class Remote(torch.Tensor):
 
 
 class Kernels(TorchDispatchMode):
-    def __init__(self, waits):
+    def __init__(self, waits, copies):
         super().__init__()
-        self.waits = waits
+        self.waits, self.copies = waits, copies
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), operation.__name__.partition(".")[0]
@@ -69,6 +70,8 @@ class Kernels(TorchDispatchMode):
             raise RuntimeError(f"{name}: a CPU's generator cannot fill a tensor on another device")
         if name in WAITING or not there:
             self.waits.append(name)
+        if there and any(x.dim() and not isinstance(x, Remote) for x in tensors):
+            self.copies.append(name)
         if target:
             kwargs["device"] = torch.device("cpu")
         inner, inner_kwargs = tree_map_only(Remote, lambda x: x.inner, (args, kwargs))
@@ -83,8 +86,8 @@ class Kernels(TorchDispatchMode):
 class SecondDevice(TorchFunctionMode):
     def __init__(self):
         super().__init__()
-        self.waits = []
-        self.kernels = Kernels(self.waits)
+        self.waits, self.copies = [], []
+        self.kernels = Kernels(self.waits, self.copies)
 
     def __enter__(self):
         self.kernels.__enter__()

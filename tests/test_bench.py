@@ -90,9 +90,9 @@ def test_a_blind_sheet_hides_the_methods_and_its_marks_find_them_again(
 
 def test_true_rollouts_equal_separate_greedy_passes(run):
     model, prompt, candidates = run.model, run.encode("We went"), torch.tensor([[300, 400]])
-    step = SimpleNamespace(prefixes=Prefixes(model.encoder, [prompt], 1, 2))
-    found = methods.TrueRollouts(run, drafts=1).futures(step, candidates, candidates > 0)[0]
-    assert found.shape[:2] == (2, 4) and step.prefixes.cache.length == len(prompt)
+    drafts = SimpleNamespace(rows=SimpleNamespace(prefixes=Prefixes(model.encoder, [prompt], 1, 2)))
+    found = methods.TrueRollouts(run, drafts=1).futures(drafts, candidates, candidates > 0)[0]
+    assert found.shape[:2] == (2, 4) and drafts.rows.prefixes.length == len(prompt)
     for token, states in zip(candidates[0].tolist(), found, strict=True):
         tokens = [*prompt, token]
         for state in states:

@@ -1,18 +1,19 @@
 """Other machines than this one: a GPU, a CPU without the fast path, and torchrun on each."""
 
+import re
 from functools import partial
-from itertools import pairwise
 
 import pytest
 import torch
 from conftest import TINY_FIT, TOY, save_random, save_tokenizer
 from second_device import DEVICE, SecondDevice
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import nce_train
 import plan
 import train
 from costs import heading, learned
-from nanorudder import fast
+from nanorudder import cache, fast, replay
 from nanorudder.runs import load_run
 from nanorudder.text import DATA
 from nanorudder.writing import generate, prepare, steps
@@ -49,6 +50,7 @@ def test_the_second_device_refuses_what_cuda_refuses():
             x.numpy()
         assert not second.waits
         assert (2 * x).tolist() == [2, 2] and len(second.waits) == 1
+        assert not second.copies and x.new_tensor([1]).tolist() and len(second.copies) == 1
 
 
 def steers_in_every_mode(run):
@@ -120,12 +122,89 @@ def test_torchrun_refuses_devices_that_it_cannot_use(monkeypatch, refusal, name,
 
 
 @pytest.mark.parametrize("settings", [*({"mode": mode} for mode in MODES), {"drafts": 1}])
-def test_on_a_gpu_a_token_waits_for_the_host_twice(run, settings):
+def test_a_gpu_writes_the_cpus_tokens_with_few_waits_and_copies(run, settings):
+    def written(run, watch):
+        planner = Planner(run, [learned(run, "football")], residual="none", **settings)
+        texts = generate(planner, PROMPTS, 9, ignore_eos=True, watch=watch)
+        return [text.token_ids for text in texts]
+
+    expected = written(run, None)
     with SecondDevice() as second:
         remote, counts = load_run(run.folder, str(DEVICE)), []
-        costs = [[learned(remote, name)] for name in ("football", "no-numbers")]
-        planner = Planner(remote, *costs, residual="none", **settings)
-        for _ in steps(planner, prepare(remote, PROMPTS, 9), ignore_eos=True):
-            counts.append(len(second.waits))
-    waits = [after - before for before, after in pairwise(counts[:-1])]
-    assert sorted(waits) == [2] * 5 + [2 + planner.searches] * 2  # and once more to prune
+        assert written(remote, None) == expected
+        planner = Planner(remote, [learned(remote, "football")], residual="none", **settings)
+        for _ in steps(planner, prepare(remote, PROMPTS, 9), ignore_eos=True, heal=False):
+            counts.append((len(second.waits), len(second.copies)))
+    waits, copies = torch.tensor(counts[:-1]).diff(dim=0).T.tolist()
+    tokens = 1 + ("drafts" in settings)  # and whether the candidates' pass can be reused
+    assert sorted(waits) == [tokens] * 5 + [tokens + planner.searches] * 2  # once more to prune
+    assert copies == [1] * 7  # the noise
+
+
+def traced(step, device):
+    """Like a CUDA graph, a trace repeats the recorded operations on the recorded tensors."""
+    drafts = step.args[0]
+    owners = (drafts, drafts.rows, drafts.rows.prefixes)
+    tensors = [x for owner in owners for x in vars(owner).values() if torch.is_tensor(x)]
+    before = [tensor.clone() for tensor in tensors]
+    graph = make_fx(lambda: step())()
+    with torch.inference_mode():
+        for tensor, saved in zip(tensors, before, strict=True):  # a capture runs nothing
+            tensor.copy_(saved)
+    for node in graph.graph.nodes:  # these wait or copy from the host, which aborts a capture
+        assert not re.search("nonzero|_local_scalar|masked_select|lift_fresh", str(node.target))
+        if str(node.target).startswith(("aten.index.", "aten.index_put")):
+            assert all(i is None or i.meta["val"].dtype != torch.bool for i in node.args[1])
+    return torch.inference_mode()(graph)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(fast, "works", lambda *_: False)
+    monkeypatch.setattr(cache, "fixed_shapes", lambda device: True)
+    monkeypatch.setattr(replay, "has_graphs", lambda device: True)
+
+
+@pytest.mark.parametrize("mode", ["free", "energy"])
+@pytest.mark.parametrize("context", [30, 2048])  # the first fills; the second takes a hint
+def test_a_replayed_step_writes_the_eager_steps_text(as_on_a_gpu, monkeypatch, mode, context):
+    save_random(max_position_embeddings=context)
+    save_tokenizer()
+    monkeypatch.setattr("train.WINDOW", 8)
+    run, graphs = load_run(train.train(TINY_FIT)), []
+    planner = Planner(run, [learned(run, "music")], mode=mode, drafts=4)
+    monkeypatch.setattr(cache, "ROOM", 8)
+    monkeypatch.setattr(cache, "GROWTH", 2)
+
+    def written():
+        texts = generate(planner, [*PROMPTS, "A"], 60, stop="ou", ignore_eos=True)
+        return [(text.token_ids, text.energy) for text in texts]
+
+    monkeypatch.setattr(replay, "record", lambda step, device: step)
+    eager = written()
+    monkeypatch.setattr(replay, "record", lambda *args: graphs.append(1) or traced(*args))
+    assert written() == eager
+    lengths = [len(tokens) for tokens, _ in eager]
+    assert min(lengths) < max(lengths) and 1 < len(graphs) < 10  # one for each new cache
+
+
+def test_a_capture_that_fails_costs_one_line_and_no_text(as_on_a_gpu, run, monkeypatch, capsys):
+    def failing(step, device):
+        raise RuntimeError("operation not permitted\nwhen stream is capturing")
+
+    monkeypatch.setattr(replay, "record", failing)
+    [text] = generate(Planner(run), "We", 6, ignore_eos=True)
+    assert len(text.token_ids) == 6
+    [line] = capsys.readouterr().err.splitlines()
+    assert "runs eagerly: operation not permitted" in line
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("mode", ["free", "energy"])
+def test_a_cuda_graph_writes_the_eager_steps_text(run, monkeypatch, capsys, mode):
+    remote = load_run(run.folder, "cuda")
+    planner = Planner(remote, [learned(remote, "football")], mode=mode)
+    replayed = [text.text for text in generate(planner, PROMPTS, 60)]
+    assert "eagerly" not in capsys.readouterr().err
+    monkeypatch.setattr(replay, "has_graphs", lambda device: False)
+    assert [text.text for text in generate(planner, PROMPTS, 60)] == replayed

@@ -53,6 +53,29 @@ def test_each_family_gives_transformers_greedy_tokens_and_works_in_every_mode(fa
         assert text.energy["implausibility"] == pytest.approx(0.1 * surprise, abs=1e-4)
 
 
+def test_the_proposal_reads_the_examples_before_the_prompt_and_the_energy_does_not(monkeypatch):
+    reference = save_random()
+    save_tokenizer()
+    run, checked, propose = trained(*TINY_FIT), [], Planner.propose
+    task = learned(run, "music")
+
+    def spy(planner, drafts, log_p, hinted):
+        for row, draft in enumerate(drafts.rows):
+            for start, found in (("We", log_p), (" ".join([*task.examples, "We"]), hinted)):
+                logits = reference(torch.tensor([run.encode(start) + draft.token_ids])).logits
+                differences = found[row, 1:] - logits[0, -1, 1:]  # token 0 is the barred end
+                checked.append(differences.std().item())
+        return propose(planner, drafts, log_p, hinted)
+
+    options = {"heal": False, "ignore_eos": True}
+    with monkeypatch.context() as patch:
+        patch.setattr(Planner, "propose", spy)
+        [text] = generate(Planner(run, [task], drafts=3), "We", 10, **options)
+    assert len(checked) == 10 * 3 * 2 and max(checked) < 1e-4
+    monkeypatch.setattr(plan, "HINT", 0)
+    assert generate(Planner(run, [task], drafts=3), "We", 10, **options)[0].text != text.text
+
+
 def test_ids_past_the_tokenizers_vocabulary_are_never_written():
     save_random(vocab_size=800)
     save_tokenizer()
@@ -103,8 +126,9 @@ def test_every_end_token_stops_an_answer_and_none_is_empty_or_has_markup(
     save_chat_model()
     chat = trained(*TINY_FIT)
     assert chat.frame == chat.tokenizer.chat("Tell me about something.", None)
-    logits, favoured = chat.model.logits, torch.zeros(400).index_fill(0, torch.tensor([2, 3]), 99)
-    monkeypatch.setattr(chat.model, "logits", lambda h: logits(h) + favoured)
+    encoder = chat.model.encoder
+    logits, favoured = encoder.logits, torch.zeros(400).index_fill(0, torch.tensor([2, 3]), 99)
+    monkeypatch.setattr(encoder, "logits", lambda h: logits(h) + favoured)
     for planner in (Planner(chat), Planner(chat, [learned(chat, "music")])):
         [answer] = generate(planner, "Hello", 20, chat=True, system="Be brief.")
         assert len(answer.token_ids) == 1 and answer.token_ids[0] > 3

@@ -155,5 +155,5 @@ def test_each_prompt_may_have_its_own_requirements(run, call):
     ],
 )
 def test_what_cannot_be_met_is_refused_before_any_work(run, refusal, monkeypatch, flags, cause):
-    monkeypatch.setattr(plan, "learned", None)
+    monkeypatch.setattr("nanorudder.command.learned", None)
     assert cause in refusal(plan, "--run", run.folder, "--task", "music", "--prompt", "We", *flags)

@@ -152,7 +152,7 @@ def test_drafts_that_share_a_cache_row_equal_separate_passes(encoder, monkeypatc
         texts = [text[8:] if len(text) == 16 else text for text in texts]
         if step % 4 == 0:
             rows = [row // 3 * 3 + rng.randrange(3) for row in range(6)]
-            prefixes.keep(rows)
+            prefixes.keep(torch.tensor(rows), rows)
             texts = [texts[row] for row in rows]
         expected = torch.stack([last_state(encoder, text) for text in texts])
         torch.testing.assert_close(prefixes.h, expected, atol=1e-4, rtol=0)

@@ -41,7 +41,7 @@ def ids(planner, prompts=PROMPTS[:3], tokens=16, **options):
 def test_every_mode_equals_free_when_there_is_no_cost(run, mode, temperature):
     free = ids(Planner(run, mode="free", temperature=temperature))
     assert ids(Planner(run, mode=mode, temperature=temperature)) == free
-    # This one goes through the whole search, with a guardrail that is zero everywhere.
+    # This one goes through the mode's own code, with a guardrail that is zero everywhere.
     far = Cost("far", lambda z: 0 * z[..., 0])
     assert ids(Planner(run, guards=[far], mode=mode, temperature=temperature, drafts=1)) == free
 
@@ -115,10 +115,10 @@ def test_mpc_plans_no_more_topic_words_for_a_text_that_has_arrived(run, football
     monkeypatch.setattr(plan, "descend", lambda *args: calls.append(args) or descend(*args))
     first_channel = replace(football, closeness=lambda z: z[..., 0], target=100)
     generate(Planner(run, [first_channel], mode="mpc"), ["The old man"], 1)
-    planner, step, log_q, route = calls[0]
-    assert descend(planner, step, log_q, route)[1].any()
-    arrived = replace(step, average=step.average + 1e4)
-    assert not descend(planner, arrived, log_q, route)[1].any()
+    planner, drafts, log_q, route = calls[0]
+    assert descend(planner, drafts, log_q, route)[1].any()
+    drafts.average += 1e4
+    assert not descend(planner, drafts, log_q, route)[1].any()
 
 
 @pytest.mark.parametrize(("mode", "gate"), [*((mode, 2) for mode in MODES), ("energy", 0)])
@@ -151,7 +151,7 @@ def test_bfloat16_is_for_the_encoder_alone_and_drifts_little(run, football):
     seen = set()
 
     def watch(step):
-        seen.update(x.dtype for x in (step.z, step.log_p, step.noise, step.trace["task"]))
+        seen.update(x.dtype for x in (step.before, step.log_p, step.noise, step.trace["task"]))
 
     assert (
         share(generate(Planner(rounded, [football], drafts=1), PROMPTS, 24, watch=watch), FOOTBALL)

@@ -1,4 +1,4 @@
-"""The two promises to users of release 8acc4a3, whose own code makes the fixtures here."""
+"""The two promises to users of each release, whose own code makes the fixtures here."""
 
 import importlib
 import json
@@ -11,13 +11,12 @@ import pytest
 import torch
 from conftest import ROOT, TOY, trained
 
-import nanorudder.old_names
 import plan
 from nanorudder import Planner, generate, learned, open_run
 
-RELEASE = "8acc4a3"
+FORMATS = {"8acc4a3": 1, "1c1f834": 2}
 MAKE = """
-import json, shutil, sys, nce_train, train
+import json, shutil, sys, nce_train, train  # in the second release, this sets up the old names
 from continuation import generate
 from costs import learned, open_head
 from plan import Planner
@@ -62,10 +61,28 @@ assert seen[0].texts[0].settled() == text.text and text.mean("planned") == 1
 """
 
 
-@pytest.fixture(scope="module")
-def made(tmp_path_factory):
+SECOND_PROGRAM = """
+from nanorudder import Cost, Planner, generate, heading, learned, open_run, stream
+from nanorudder.text import InputError
+
+run, seen = open_run("run"), []
+long = Cost("long", actions=[len(piece) > 2 for piece in run.pieces])
+tasks = [learned(run, ["We sang.", "A song."], weight=2), heading(run, "A storm.")]
+planner = Planner(run, tasks, [long], drafts=3, residual="none")
+options = dict(require="a", end_with=".", stop="zz", ban="q", heal=False, chat=False, system=None)
+[text] = generate(planner, {"prompt": "We"}, 9, watch=lambda s: seen.append(s.texts[0]), **options)
+assert seen[0] is text and text.satisfied and 0 <= text.guarded["long"] <= 1
+assert "".join(stream(planner, "We", 9, **options)) == text.text
+assert list(text.energy) == "task guardrail implausibility echo dead_end residual".split()
+assert set(text.steps[0]) == {"planned", "cost", "surprise", "predicted_energy", "guarded long"}
+assert Planner(run, horizon=3).drafts == 1 and issubclass(InputError, ValueError)
+"""
+
+
+@pytest.fixture(scope="module", params=FORMATS)
+def made(request, tmp_path_factory):
     code, home = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("stored")
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the repository's history")
     subprocess.run(["tar", "-x"], cwd=code, input=archive.stdout, check=True)
@@ -74,15 +91,17 @@ def made(tmp_path_factory):
     prose = (ROOT / "data/sample/home.jsonl").read_text()[:9000].replace(". ", ".\n\n")
     for name in ("a.txt", ".hidden/b.txt", "c.json"):
         (home / "corpus" / name).write_text(prose)
+    if FORMATS[request.param] > 1:
+        (home / "corpus/c.json").unlink()
     done = subprocess.run([sys.executable, code / "make.py", *TOY], cwd=home, capture_output=True)
     assert done.returncode == 0, done.stderr
-    return home, json.loads(done.stdout)
+    return home, json.loads(done.stdout), FORMATS[request.param]
 
 
 @pytest.fixture
 def stored(made, tmp_path):
     shutil.copytree(made[0], tmp_path, dirs_exist_ok=True)
-    assert torch.load("run/run.pt")["format"] == 1
+    assert torch.load("run/run.pt")["format"] == made[2]
     return made[1]
 
 
@@ -100,14 +119,14 @@ def test_its_run_head_and_residual_energy_give_the_same_numbers(stored, call):
 
 
 @pytest.mark.parametrize("cache", ["kept", "gone"])
-def test_its_run_resumes_with_its_own_loss_and_corpus(stored, cache):
+def test_its_run_resumes_with_its_own_loss_and_corpus(stored, made, cache):
     if cache == "gone":
         shutil.rmtree("out/corpora")
     trained("--resume", "--steps", 14, "--out", "run")
     ours, theirs = trained("--resume", "--steps", 16, "--out", "run"), open_run("longer")
     for a, b in zip(ours.model.parameters(), theirs.model.parameters(), strict=True):
         torch.testing.assert_close(a, b, atol=1e-4, rtol=0)
-    assert not torch.equal(ours.model.state.weight, torch.eye(32))  # only that loss learns the map
+    assert torch.equal(ours.model.state.weight, torch.eye(32)) == (made[2] > 1)  # 1 learns the map
 
 
 def test_its_second_stage_resumes_with_its_own_fit(stored):
@@ -121,13 +140,20 @@ def test_its_variant_opens_plans_and_resumes(stored, call):
     assert trained("--resume", "--steps", 13, "--out", "variant").model.zeta
 
 
-def test_a_program_for_its_interface_runs(stored):
-    Path("program.py").write_text(f"import sys; sys.path.insert(0, r'{ROOT}')\n{PROGRAM}")
+@pytest.mark.parametrize("program", [PROGRAM, SECOND_PROGRAM], ids=FORMATS)
+def test_a_program_for_its_interface_runs(stored, program):
+    Path("program.py").write_text(f"import sys; sys.path.insert(0, r'{ROOT}')\n{program}")
     done = subprocess.run([sys.executable, "program.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
-def test_each_old_module_name_is_the_new_module():
-    for old, new in nanorudder.old_names.MOVED.items():
-        assert importlib.import_module(old) is importlib.import_module(new)
-    assert "tables" not in nanorudder.old_names.MOVED
+def test_each_module_of_the_first_release_still_imports():
+    listed = subprocess.run(
+        ["git", "ls-tree", "--name-only", "8acc4a3"], cwd=ROOT, stdout=subprocess.PIPE
+    )
+    if listed.returncode:
+        pytest.skip("needs the repository's history")
+    names = {name[:-3] for name in listed.stdout.decode().split() if name.endswith(".py")}
+    assert len(names) > 20
+    for name in names - {"tables"}:  # which is PyTables' name
+        assert Path(importlib.import_module(name).__file__).is_relative_to(ROOT), name

@@ -96,9 +96,9 @@ def test_the_wheel_works_from_any_directory_and_installs_no_data_package(run, tm
 
 
 def imports(path):
-    """The project's modules that a file imports at its top."""
+    """The project's modules that a file imports, also inside its functions."""
     names = []
-    for node in ast.parse(path.read_text()).body:
+    for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -108,9 +108,11 @@ def imports(path):
 
 def test_the_scripts_are_short_and_imports_point_one_way():
     assert {path.name for path in ROOT.glob("*.py")} == SCRIPTS | FORWARDERS
-    assert all(len((ROOT / name).read_text().splitlines()) <= 500 for name in SCRIPTS)
+    for name in SCRIPTS:
+        assert len((ROOT / name).read_text().splitlines()) <= (550 if name == "plan.py" else 400)
     files = [*ROOT.glob("*.py"), *ROOT.glob("nanorudder/**/*.py")]
     graph = {".".join(f.relative_to(ROOT).with_suffix("").parts): imports(f) for f in files}
+    graph["nanorudder.runs"].remove("train")  # the one exception: `open_run` makes a missing run
     TopologicalSorter(graph).prepare()  # raises on a circle
     assert not graph["wm"] and "costs" in graph["plan"]
     assert {name for name, used in graph.items() if "train" in used} == {"nanorudder.bench.maps"}

@@ -14,9 +14,9 @@ from conftest import ROOT
 from test_plan import COOKING, FOOTBALL, NUMBER_PROMPTS, PROMPTS, ids, share
 
 import plan
+from costs import COMMON
 from nanorudder import Cost, Planner, generate, learned, stream, writing
 from nanorudder.bench import methods
-from nanorudder.research.value import Valued
 from nanorudder.text import InputError
 
 
@@ -24,25 +24,28 @@ def mean_energy(texts):
     return fmean(sum(text.energy.values()) for text in texts)
 
 
-def test_the_reported_energy_is_the_formula_on_a_fresh_reading(run, football, no_numbers):
+def test_the_reported_energy_is_the_formula_on_a_fresh_reading(run, football):
     task = replace(football, target=9, weight=2)
-    planner = Planner(run, [task], [replace(no_numbers, margin=-1)], gamma=0.2)
-    [text] = generate(planner, "We went", 22, ignore_eos=True)
-    tokens = torch.tensor([run.encode("We went") + text.token_ids])
-    h = run.model.encoder(tokens)[0]
-    logits = run.model.logits(h[-23:-1])
+    actions = [0.3 + 0.07 * piece.startswith(" t") for piece in run.pieces]
+    guard = Cost("near", lambda z: football.closeness(z).abs() + 1, actions, weight=0.1)
+    [text] = generate(Planner(run, [task], [guard], gamma=0.2), "We went", 30, ignore_eos=True)
+    h = run.model.encoder(torch.tensor([run.encode("We went") + text.token_ids]))[0]
+    logits, vetoes = run.model.logits(h[-31:]), (torch.tensor(actions) - 0.3) / 0.7
+    blocked = logits[1:-1].softmax(-1) @ vetoes
     logits[:, run.tokenizer.eos] = -1e9
-    z, log_p = run.model.state(h[-22:]), logits.log_softmax(-1)
-    words = [run.stems[token].item() for token in text.token_ids]
-    echoes = [word >= 0 and word in words[:i] for i, word in enumerate(words)]
+    z, log_p = run.model.state(h[-30:]), logits.log_softmax(-1)
+    words = run.vocabulary.stems(plan.STEM, COMMON)[text.token_ids].tolist()
+    breach = 0.1 * (guard.closeness(z) - 0.4) / 0.6 + vetoes[text.token_ids]
     expected = {
         "task": 2 * (plan.ENOUGH - task.closeness(z).mean() / 9),
-        "guardrail": (no_numbers.narrow(z).max() + 1) / 2,
-        "implausibility": -0.2 * log_p[range(22), text.token_ids].mean(),
-        "echo": plan.ECHO * fmean(echoes),
+        "guardrail": breach.max() + 0.1 * 2 * guard.closeness(z).mean(),
+        "implausibility": -0.2 * log_p[range(30), text.token_ids].mean(),
+        "echo": plan.ECHO * fmean(word >= 0 and word in words[:i] for i, word in enumerate(words)),
+        "dead_end": blocked.square().sum(),
     }
+    assert expected["dead_end"] > 1e-3
     for name, value in expected.items():
-        assert text.energy[name] == pytest.approx(float(value), abs=1e-3), name
+        assert text.energy[name] == pytest.approx(float(value), rel=1e-3), name
 
 
 def test_a_word_of_the_prompt_is_no_echo_and_a_word_of_the_text_is(run):
@@ -55,7 +58,8 @@ def test_a_word_of_the_prompt_is_no_echo_and_a_word_of_the_text_is(run):
 
 def test_pruning_lowers_the_energy_and_so_do_more_drafts(run, football):
     class Unpruned(Planner):
-        block = 99
+        def prune(self, drafts):
+            pass
 
     few, unpruned, many = (
         mean_energy(generate(kind(run, [football], drafts=n), PROMPTS[:12], 32))
@@ -88,6 +92,13 @@ def test_a_setting_for_single_tokens_implies_one_draft_and_keeps_its_effect(run,
         Planner(run, [football], drafts=4, **setting)
 
 
+def test_drafts_that_a_setting_overrules_get_a_warning(run, capsys):
+    assert Planner(run, horizon=3).drafts == 1 and replace(Planner(run), gamma=1).drafts == 8
+    assert not capsys.readouterr().err
+    assert Planner(run, drafts=8, horizon=3).drafts == 1
+    assert "drafts=8 is not used" in capsys.readouterr().err
+
+
 def test_one_draft_imagines_for_a_task_only_with_a_horizon(run, football):
     runs = run, methods.with_untrained_predictor(run)
     plain = [ids(replace(Planner(each, [football]), drafts=1)) for each in runs]
@@ -105,24 +116,24 @@ def test_the_push_imagines_only_with_a_horizon(run, football):
     assert ids(ahead[0], PROMPTS[:6]) != ids(ahead[1], PROMPTS[:6])
 
 
-@pytest.mark.parametrize(("kind", "words"), [(Planner, ["river"]), (Valued, [])])
-def test_a_search_that_looks_ahead_depends_on_the_predictor(run, football, kind, words):
+def test_a_search_for_required_words_depends_on_the_predictor(run, football):
     trained, untrained = (
-        generate(kind(each, [football]), PROMPTS[:4], 16, require=words)
+        generate(Planner(each, [football]), PROMPTS[:4], 16, require="river")
         for each in (run, methods.with_untrained_predictor(run))
     )
     assert all(text.satisfied for text in trained)
     assert [text.text for text in trained] != [text.text for text in untrained]
 
 
-def test_the_twist_favours_the_tokens_that_really_lead_up_to_a_missing_word(run):
-    steps, planner, [word] = [], Planner(run), run.tokenizer.encode(" ball")
-    generate(planner, "He kicked", 8, require="ball", watch=steps.append)
-    log_p = steps[0].log_p
+def test_the_twist_favours_the_tokens_that_really_lead_up_to_a_missing_word(run, monkeypatch):
+    calls, twist, [word] = [], Planner.twist, run.tokenizer.encode(" ball")
+    monkeypatch.setattr(Planner, "twist", lambda *a: calls.append((a[2], twist(*a))) or a[2])
+    generate(Planner(run), "He kicked", 8, require="ball")
+    log_p, twisted = calls[0]
     tokens = [t for t in log_p[0].topk(12).indices.tolist() if t != word]
     h = run.model.encoder(torch.tensor([[*run.encode("He kicked"), t] for t in tokens]))[:, -1]
     real = run.model.logits(h).log_softmax(-1)[:, word]
-    gains = (planner.twist(steps[0], log_p) - log_p)[0, tokens]
+    gains = (twisted - log_p)[0, tokens]
     assert torch.stack((real, gains)).corrcoef()[0, 1] > 0.5
 
 
@@ -239,7 +250,7 @@ def test_a_string_counts_as_one_item(run):
 
 
 def test_finished_texts_are_printed_before_an_interrupt(run, call, capsys, monkeypatch):
-    write = writing.write
+    write = Planner.write
 
     def interrupted(planner, texts, *rest):
         if texts[0].prompt == "Third":
@@ -247,7 +258,7 @@ def test_finished_texts_are_printed_before_an_interrupt(run, call, capsys, monke
         return write(planner, texts, *rest)
 
     monkeypatch.setattr(writing, "BATCH", 1)
-    monkeypatch.setattr(writing, "write", interrupted)
+    monkeypatch.setattr(Planner, "write", interrupted)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"First\r\nSecond\nThird\n")))
     with pytest.raises(SystemExit):
         call(plan, "--run", run.folder, "--prompts", "-", "--tokens", 2, "--json")

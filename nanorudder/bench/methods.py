@@ -9,37 +9,35 @@ from torch import Tensor
 
 from costs import learned
 from nanorudder.bench.cases import Case, Method, Table
-from nanorudder.cache import gumbel
+from nanorudder.cache import Prefixes, gumbel
 from nanorudder.continuation import Continuation
-from nanorudder.research.value import Valued
 from nanorudder.runs import Run, open_run
-from nanorudder.step import Step
 from nanorudder.writing import generate
-from plan import Planner
+from plan import Drafts, Planner
 from wm import Predictor
 
 
 class BestPrompted(Planner):
     """Prompts each draft with the examples, prunes nothing, and keeps the one of lowest energy."""
 
-    block = 10**9
+    def prune(self, drafts: Drafts) -> None:
+        pass
 
-    def choose(self, step: Step) -> Tensor:
-        assert step.hinted is not None
-        noise = gumbel(step.generators, step.hinted.numel() // len(step.texts)).to(step.z.device)
-        return (step.hinted + self.temperature * noise.view_as(step.hinted)).argmax(-1)
+    def choose(self, drafts: Drafts, log_p: Tensor, hinted: Tensor | None) -> Tensor:
+        assert hinted is not None
+        noise = gumbel(drafts.rows.generators, drafts.rows.D * hinted.size(1)).to(hinted.device)
+        return (hinted + self.temperature * noise.view_as(hinted)).argmax(-1)
 
 
 class TrueRollouts(Planner):
     """Looks ahead with the language model itself, greedily: what the predictor stands in for."""
 
-    def futures(self, step: Step, candidates: Tensor, live: Tensor) -> Tensor:
-        model, ahead, tokens, states = self.run.model, copy.copy(step.prefixes), candidates, []
-        ahead.drafts, ahead.cache = candidates.size(1), replace(ahead.cache)  # a draft for each
-        for _ in range(self.horizon + 1):
-            ahead.advance(tokens.flatten(), None)
+    def futures(self, drafts: Drafts, candidates: Tensor, live: Tensor) -> Tensor:
+        model, windows, states = self.run.model, drafts.rows.prefixes.windows, []
+        ahead = Prefixes(model.encoder, windows, self.horizon + 1, drafts=candidates.size(1))
+        for step in range(self.horizon + 1):
+            ahead.append(ahead.logits.argmax(-1) if step else candidates.flatten())
             states.append(model.state(ahead.h))
-            tokens = model.logits(ahead.h).argmax(-1)
         return torch.stack(states, dim=1).unflatten(0, candidates.shape)
 
 
@@ -92,7 +90,6 @@ def write_group(
         tasks = [replace(task, examples=()) for task in tasks]
     kind = TrueRollouts if settings.pop("rollouts", False) else Planner
     kind = BestPrompted if settings.pop("best_prompted", False) else kind
-    kind = Valued if settings.pop("value", False) else kind
     if not settings.pop("imagines", True):
         run = replace(run, origin=run.origin | {"imagines": False})
     if settings.pop("untrained", False):

@@ -45,7 +45,7 @@ def ours(planner: Planner, batch: int, tokens: int, seed: int) -> float:
     return 1000 * (time.perf_counter() - clock) / (batch * tokens)
 
 
-def transformers_timer(run: Run, batch: int, tokens: int) -> Timer:
+def transformers_timer(run: Run, batch: int, tokens: int, static: bool = False) -> Timer:
     """`transformers.generate` on the same weights, sampling from the whole vocabulary as we do."""
     from transformers import AutoModelForCausalLM
 
@@ -53,6 +53,8 @@ def transformers_timer(run: Run, batch: int, tokens: int) -> Timer:
     model.to(run.device, run.model.encoder.embedding.dtype)
     options = {"do_sample": True, "top_k": 0, "temperature": Planner.temperature}
     options |= {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
+    if static:  # on a GPU, transformers then compiles its step with torch.compile
+        options |= {"cache_implementation": "static", "max_cache_len": 2 * tokens + 32}
 
     def timer(seed: int) -> float:
         prompts = torch.tensor([run.encode(PROMPTS[seed])] * batch, device=run.device)
@@ -60,6 +62,8 @@ def transformers_timer(run: Run, batch: int, tokens: int) -> Timer:
         model.generate(prompts, attention_mask=torch.ones_like(prompts), **options).tolist()
         return 1000 * (time.perf_counter() - clock) / (batch * tokens)
 
+    for seed in range(3 if static else 1):  # compiling is not timed
+        timer(seed)
     return timer
 
 
@@ -74,6 +78,8 @@ def llama_cpp(gguf: Path, tokens: int, seed: int) -> float:
 
 def timers(run: Run, batch: int, tokens: int, args: argparse.Namespace) -> dict[str, Timer]:
     found = {"transformers.generate": transformers_timer(run, batch, tokens)}
+    if run.device.type == "cuda":
+        found["transformers, static and compiled"] = transformers_timer(run, batch, tokens, True)
     for name, settings in METHODS.items():
         if batch > 1 and name in ("energy", "mpc"):  # their drafts and routes are batches already
             continue

@@ -161,8 +161,10 @@ def avoid(setting: Setting) -> Table:
 
     tuning = ("football", "music", "astronomy", "economy", "animals")
     names = tuning if setting.tune else ("cooking", "medicine")
-    methods: dict[str, Method] = BASICS | {"value head": {"value": True}}
-    methods |= {"energy, one draft": {"drafts": 1}, "one draft, not imagining": {"imagined": False}}
+    methods: dict[str, Method] = BASICS | {
+        "energy, one draft": {"drafts": 1},
+        "one draft, not imagining": {"imagined": False},
+    }
     return Table("on the topic", [*map(case, names)], methods, columns=("tokens",))
 
 

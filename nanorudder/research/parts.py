@@ -5,13 +5,14 @@ Shapes: B texts, T positions, N chunks, C state width.
 
 import copy
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nanorudder.parallel import mean_across, shared_sigreg
-from wm import Block, Config, Encoder, Predictor, View, effective_rank, surprise, whitener
+from wm import Attend, Block, Config, Encoder, Predictor, effective_rank, surprise, whitener
 
 CHUNK = 8  # tokens in one step of level 2
 MACRO = 8  # width of a macro-action: wider predicts better, and is harder to search
@@ -137,12 +138,12 @@ class RudderBlock(Block):
         super().__init__(config)
         self.rudder = nn.Linear(config.width, config.width, bias=False)
         nn.init.zeros_(self.rudder.weight)
-        self.heading: Tensor | None = None  # one for all the tokens (C,), or one for each
+        self.heading: Tensor | None = None  # one for all the texts (C,), or one for each
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, view: View) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         if self.heading is not None:
             x = x + self.rudder(self.heading.to(x))
-        return super().forward(x, cos, sin, view)
+        return super().forward(x, cos, sin, attend)
 
 
 class RudderEncoder(Encoder):
@@ -159,14 +160,14 @@ class RudderEncoder(Encoder):
             assert isinstance(block, RudderBlock)
             block.heading = heading
 
-    def forward(self, tokens: Tensor, view: View | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, *cache: Any) -> Tensor:  # type: ignore[override]
         if self.training:
             self.head_for(None)
             with torch.no_grad():
                 pooled = super().forward(tokens[: len(tokens) // 2]).mean(1)
             headings = F.pad(pooled - pooled.mean(0), (0, 0, 0, len(tokens) - len(pooled)))
-            self.head_for(headings.repeat_interleave(tokens.size(1), dim=0))
-        return super().forward(tokens, view)
+            self.head_for(headings[:, None])
+        return super().forward(tokens, *cache)
 
 
 class Dino(nn.Module):

@@ -4,6 +4,7 @@ import argparse
 from dataclasses import replace
 from typing import Any
 
+from nanorudder.protocol import Planning
 from nanorudder.research.rudder import with_rudder
 from nanorudder.research.subgoals import Subgoals
 
@@ -14,7 +15,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--rudder", action="store_true", help="head for the tasks (a run with --rudder)")
 
 
-def with_variants(planner: Any, args: argparse.Namespace) -> Any:
+def with_variants(planner: Planning, args: argparse.Namespace) -> Any:
     if args.rudder:
-        planner = replace(planner, run=with_rudder(planner.run, planner.tasks))
+        planner = replace(planner, run=with_rudder(planner.run, planner.tasks))  # type: ignore[type-var]
     return Subgoals(planner, planner.tasks, planner.gamma) if args.subgoal else planner

@@ -23,7 +23,7 @@ def with_rudder(run: Run, tasks: list[Cost]) -> Run:
         raise InputError(f"--rudder: {run.folder} was trained without --rudder")
     if not tasks:
         raise InputError("--rudder needs a task")
-    moves = torch.cat([usual_gradient(run, cost) for cost in tasks]) @ run.metric
+    moves = torch.cat([usual_gradient(run, cost) for cost in tasks]) @ run.geometry.metric
     moves = moves @ model.state.inverse
     model.encoder.head_for(torch.nn.functional.normalize(moves, dim=-1).sum(0), GAIN)
     return replace(run, model=model)

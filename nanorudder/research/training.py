@@ -79,7 +79,7 @@ def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespac
     return args
 
 
-def with_parts(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def with_parts(loss: Callable[..., Tensor], share: float) -> Callable[..., Tensor]:
     """train.py's loss, and on the same states, those of a variant's parts."""
 
     def whole(model: WorldModel, windows: Tensor, eos: int, args: argparse.Namespace) -> Tensor:
@@ -89,7 +89,7 @@ def with_parts(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
         with model.encoder.register_forward_hook(lambda _, __, h: seen.append(h)):
             plain = loss(model, windows, eos, args)
         [h] = seen
-        z = model.state(h.detach().lerp(h, args.share if args.sigreg_z else 0))
+        z = model.state(h.detach().lerp(h, share if args.sigreg_z else 0))
         return plain + model.further_loss(windows[:, :-1], h, z, args.wm)
 
     return whole

@@ -24,9 +24,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from nanorudder.research.parts import CHUNK, Dino, Level2, Memory, Parts, RudderEncoder, Zeta, unit
-from nanorudder.step import Predict
 from wm import Config, Encoder, WorldModel
 
+Predict = Callable[[Tensor, Tensor], Tensor]  # from states and actions to the next states
 Predictors = Callable[[Tensor], Predict]  # from some rows of a batch to the predictor for them
 
 
