@@ -17,7 +17,9 @@ from typing import Any
 HERE = Path(__file__).parent.parent
 # A wheel installs data/ inside the package, where it cannot clash with another project's.
 DATA = HERE / "nanorudder/data" if (HERE / "nanorudder/data").is_dir() else HERE / "data"
-RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+DELIMITERS = {".csv": ",", ".tsv": "\t"}
+RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", *DELIMITERS)
+LIMITS = ("require", "end_with", "match", "schema")  # the fields that may go with a prompt
 # Size limits, in bytes. A file is read whole, and every state of a sentence file is kept.
 CORPUS_LIMIT, FILE_LIMIT, SENTENCES_LIMIT = 2_000_000_000, 20_000_000, 100_000
 RULE = r"[-_*=~#+\u2010-\u2015\u2212\u2500-\u257f]"  # what people draw a dividing line with
@@ -85,44 +87,62 @@ def parse_json(text: str, place: object) -> Any:
         raise InputError(f"{place}: not JSON ({brief[:80]})") from None
 
 
-def table_rows(path: Path, text: str) -> Records:
+def table_rows(path: Path, text: str, quoting: Any = csv.QUOTE_MINIMAL) -> list[tuple[str, list]]:
+    """The rows that hold something, each with its place."""
     csv.field_size_limit(CORPUS_LIMIT)
-    # In a TSV file, a quotation mark that does not enclose its whole cell is part of the text.
-    tabs = path.suffix.lower() == ".tsv"
-    quoted = not tabs or not re.search(r'(?:^|\t)"(?!(?:[^"]|"")*"(?:\t|$))', text, re.M)
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(
-        io.StringIO(text), "excel-tab" if tabs else "excel", quoting=quoting, strict=True
-    )
-    rows = (row for row in reader if any(cell.strip() for cell in row))
+    lines = (line.rstrip(" \n") + "\n" for line in io.StringIO(text))
+    mark = DELIMITERS[path.suffix.lower()]
+    reader = csv.reader(lines, delimiter=mark, quoting=quoting, skipinitialspace=True, strict=True)
     try:
-        header = [name.strip().lower() for name in next(rows, [])]
-        for row in rows:
-            place = f"{path}, line {reader.line_num}"
-            if any(row[len(header) :]):
-                raise InputError(f"{place}: more cells than the header {header} has")
-            yield place, dict(zip(header, row + [""] * len(header), strict=False))
+        return [(f"{path}, line {reader.line_num}", row) for row in reader if "".join(row).strip()]
     except csv.Error as error:
+        if mark == "\t" and quoting != csv.QUOTE_NONE:  # in much TSV, quotation marks are only text
+            return table_rows(path, text, csv.QUOTE_NONE)
         raise InputError(f"{path}, line {reader.line_num}: {error}") from None
+
+
+def table_records(path: Path, text: str, field: str) -> Records:
+    # If the column is there but would not be found, the refusal names the cause.
+    start = text[:10_000].lstrip(',;\t" \n')
+    found = re.search(rf'(^|[,;\t|])[ "]*{field}[ "]*($|[,;\t|])', start, re.I | re.M)
+    if found and set(found.groups()) - {"", DELIMITERS[path.suffix.lower()]}:
+        raise MissingField(f"{path}: a .csv file needs commas and a .tsv file tabs, not semicolons")
+    if found and "\n" in start[: found.start()]:
+        raise MissingField(f"{path}: the header must be the first row; remove the title above it")
+    rows = table_rows(path, text)
+    header = [name.strip().lower() for _, names in rows[:1] for name in names]
+    if twice := [name for name in (field, *LIMITS) if header.count(name) > 1]:
+        raise InputError(f'{path} has more than one "{twice[0]}" column')
+    for place, row in rows[1:]:
+        if any(row[len(header) :]):
+            raise InputError(f"{place}: more cells than the header {header} has")
+        yield place, dict(zip(header, row + [""] * len(header), strict=False))
+
+
+def is_chat(value: Any, field: str) -> bool:
+    """Whether it is a list of messages, and not of records."""
+    items = [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+    return any("role" in item and not item.keys() & {field, "messages"} for item in items)
 
 
 def read_records(path: Path, limit: int = FILE_LIMIT, field: str = "text") -> Records:
     """The rows of a table, the items of a JSON array, or else the objects of JSON Lines.
 
-    A bare string stands for an object with that `field` alone.
+    A bare string stands for an object with that `field` alone, and a bare chat for its `messages`.
     """
     text, suffix = read_text(path, limit), path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        yield from table_rows(path, text)
+    if suffix in DELIMITERS:
+        yield from table_records(path, text, field)
         return
-    if suffix == ".json" and not re.match(r"\s*\{.*\}\s*\n\s*\{", text):  # JSON Lines, so named
+    if suffix == ".json" and not re.match(r".*[}\]]\s*\n\s*[{\[]", text.lstrip()):  # or JSON Lines
         value = parse_json(text, path)
-        values = value if isinstance(value, list) else [value]
+        values = value if isinstance(value, list) and not is_chat(value, field) else [value]
         items = ((f"{path}, item {n}", item) for n, item in enumerate(values, 1))
     else:
         places = ((f"{path}, line {n}", line) for n, line in numbered_lines(text))
         items = ((place, parse_json(line, place)) for place, line in places)
     for place, item in items:
+        item = {"messages": item} if is_chat(item, field) else item
         if not isinstance(item, dict | str):
             raise MissingField(f"{place}: not a JSON object")
         yield place, {field: item} if isinstance(item, str) else item
@@ -141,17 +161,37 @@ def read_texts(path: Path, limit: int = FILE_LIMIT) -> Iterator[str]:
         yield tidy(string_in(record, "text", place))
 
 
-def read_prompts(path: Path) -> list[Any]:
-    """One a line; or records with `prompt`, and optionally `require` and `end_with`."""
+def words_in(cell: str, place: str) -> Any:
+    """Words with spaces, commas or semicolons between; or a list, as JSON or pandas writes it."""
+    if not re.search(r"""^'|["\u201c\[({|]""", cell):
+        return re.findall(r"[^\s,;\u3001\uff0c\uff1b]+", cell)
+    place += f' {cell[:60]!r} is neither plain words nor a list such as ["dog", "New York"]'
+    return parse_json(cell if '"' in cell else cell.replace("'", '"'), place)
+
+
+def read_prompts(path: Path, tell: Callable[[str], object] = len) -> list[Any]:
+    """One a line; or records with `prompt` or `messages`, and any of LIMITS."""
     if path.suffix.lower() not in RECORD_SUFFIXES:
         return read_lines(path)
-    prompts = []
+    prompts, unused = [], set()
     for place, record in read_records(path, field="prompt"):
-        prompts.append(record | {"prompt": tidy_prompt(string_in(record, "prompt", place))})
-        if path.suffix.lower() in (".csv", ".tsv"):  # a cell holds its words with spaces between
-            prompts[-1]["require"] = record.get("require", "").replace(",", " ").split()
+        if path.suffix.lower() in DELIMITERS:
+            record = {name: cell.strip() for name, cell in record.items() if name or cell}
+            for name, parse in (("require", words_in), ("schema", parse_json)):
+                if record.get(name):
+                    record[name] = parse(record[name], f"{place}, {name}")
+        prompt = {name: record[name] for name in LIMITS if record.get(name) not in (None, "")}
+        if record.get("prompt") is None and isinstance(record.get("messages"), list):
+            prompt["messages"] = record["messages"]
+        else:
+            prompt["prompt"] = tidy_prompt(string_in(record, "prompt", place))
+        prompts.append(prompt)
+        unused |= record.keys() - {"prompt", *LIMITS, *prompt}
     if not prompts:
         raise InputError(f"{path} holds no prompt")
+    if unused:
+        names = ", ".join(map(repr, sorted(unused)))
+        tell(f"warning: {path}: fields not used: {names}; a prompt may have {', '.join(LIMITS)}")
     return prompts
 
 

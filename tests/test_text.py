@@ -7,6 +7,7 @@ import unicodedata
 import zipfile
 from collections import Counter
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from conftest import ROOT
@@ -117,7 +118,8 @@ def test_each_format_gives_the_same_documents_and_prompts(tmp_path, suffix):
 
 def test_a_table_that_does_not_parse_is_refused_and_a_bare_quote_in_tsv_is_text(tmp_path):
     for content, message in {
-        "id;text\n1;a": 'needs a "text" field',
+        "id,body\n1,a": 'needs a "text" field',
+        "text,Text\na,b": 'more than one "text" column',
         "text\na, b": "line 2: more cells",
         'text\n"never closed\nb': "line 3",
     }.items():
@@ -126,6 +128,102 @@ def test_a_table_that_does_not_parse_is_refused_and_a_bare_quote_in_tsv_is_text(
             read_corpus(tmp_path / "a.csv")
     (tmp_path / "a.tsv").write_text('text\n"Go," she said.\nNo.\n')
     assert read_corpus(tmp_path / "a.tsv") == ['"Go," she said.', "No."]
+
+
+def written(name, content):
+    Path(name).write_text(content, encoding="utf-8")
+    return Path(name)
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_whatever_the_csv_module_writes_is_read_back(delimiter):
+    rng, path = random.Random(0), Path("a.csv" if delimiter == "," else "a.tsv")
+    pieces = ["a", "b c", '"', '\n"', '"\nd', '\t"', ",", ";"]
+    for _ in range(200):
+        documents = ["".join(["x", *rng.choices(pieces, k=4)]) for _ in range(3)]
+        with path.open("w", newline="") as file:
+            csv.writer(file, delimiter=delimiter).writerows([["id", "text"], *enumerate(documents)])
+        assert read_corpus(path) == documents
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "prompt;require\nWell, we;cat", "semicolons"),
+        ("a.csv", '"id";"Prompt"\n1;"We"', "semicolons"),
+        ("a.csv", "prompt\trequire\nWe\tcat", "needs commas"),
+        ("a.tsv", "prompt,require\nWe,cat", "tsv file tabs"),
+        ("a.csv", "Autumn list\n\nprompt,require\nWe,cat", "title"),
+        ("a.csv", "Autumn list,\nprompt,require\nWe,cat", "title"),
+        ("a.tsv", "Autumn list\nprompt\nWe", "title"),
+        ("a.csv", "prompt,require,require\nWe,cat,hat", 'more than one "require"'),
+        ("a.csv", "prompt,require\nWe,[cat hat]", r"line 2, require '\[cat hat\]'"),
+        ("a.csv", "prompt,require\nWe,['cat' 'hat']", "line 2, require"),
+        ("a.csv", "prompt,require\nWe,cat|hat", "line 2, require"),
+        ("a.csv", 'prompt,require\nWe,cat "top hat"', "line 2, require"),
+        ("a.csv", "prompt,schema\nWe,{'type': 'object'}", "line 2, schema: not JSON"),
+        ("a.csv", ",\n,", "holds no prompt"),
+        ("a.jsonl", '["We", "It"]', "not a JSON object"),
+    ],
+)
+def test_the_refusal_of_a_prompts_file_names_its_cause(name, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read_prompts(written(name, content))
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [
+        ("cat hat", ["cat", "hat"]),
+        ("cat; hat;", ["cat", "hat"]),
+        (' "cat, hat"', ["cat", "hat"]),
+        ("猫、帽子", ["猫", "帽子"]),
+        ("won't cats'", ["won't", "cats'"]),
+        ("\"['cat', 'top hat']\"", ["cat", "top hat"]),
+        ('"[[""cat"", ""dog""], ""\\ud83c\\udfa9""]"', [["cat", "dog"], "🎩"]),
+        ("[]", []),
+    ],
+)
+def test_a_cell_holds_words_or_a_list(cell, words):
+    path = written("a.csv", f"prompt,require\nWe,{cell}  \n")
+    assert read_prompts(path) == [{"prompt": "We", "require": words}]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv"])
+def test_spaces_round_a_cell_are_dropped_and_an_empty_cell_is_absent(suffix):
+    rows = 'prompt | end_with | match | schema |\n It | again. | | |\nWe|| \\d+ | "{""a"": 1}"'
+    said, path = [], written(f"a{suffix}", rows.replace("|", "," if suffix == ".csv" else "\t"))
+    assert read_prompts(path, said.append) == [
+        {"prompt": "It", "end_with": "again."},
+        {"prompt": "We", "match": r"\d+", "schema": {"a": 1}},
+    ]
+    assert not said
+
+
+def test_every_field_that_is_not_used_is_named_once():
+    files = {
+        "a.csv": "prompt,requires,ending\nWe,cat,\nIt,hat,",
+        "a.jsonl": '{"prompt": "We", "requires": ["cat"]}\n{"prompt": "It", "ending": "so."}',
+    }
+    for name, content in files.items():
+        said = []
+        prompts = read_prompts(written(name, content), said.append)
+        assert prompts == [{"prompt": "We"}, {"prompt": "It"}]
+        assert len(said) == 1 and "not used: 'ending', 'requires';" in said[0]
+
+
+def test_a_list_of_messages_is_one_prompt():
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+    record = {"messages": chat, "require": [["cat", "dog"], "hat"], "match": ".+", "schema": {}}
+    assert read_prompts(written("a.json", json.dumps(chat, indent=1))) == [{"messages": chat}]
+    items, expected = [chat, record, "We"], [{"messages": chat}, record, {"prompt": "We"}]
+    lines = "\n".join(map(json.dumps, items))
+    for name, content in (("a.json", json.dumps(items)), ("a.jsonl", lines), ("a.json", lines)):
+        assert read_prompts(written(name, content), pytest.fail) == expected
+    said, others = [], [{"role": "cook", "prompt": "We"}, {"prompt": "It", "messages": chat}]
+    path = written("a.json", json.dumps(others))
+    assert read_prompts(path, said.append) == [{"prompt": "We"}, {"prompt": "It"}]
+    assert "'messages', 'role'" in said[0]
 
 
 def test_a_folder_says_what_it_read_and_skipped(tmp_path):
