@@ -51,17 +51,18 @@ def open_corpus(
     A resumed run gives its own merges, and the format in which it first read the corpus.
     """
     contents = hashlib.sha256(b"" if version == 1 else b"with paragraphs")
-    files, skipped = (format1.corpus_files(path), []) if version == 1 else corpus_files(path)
-    for file in files:
+    for file in format1.corpus_files(path) if version == 1 else corpus_files(path)[0]:
         contents.update(f"{file.suffix} {file.stat().st_size} ".encode() + file.read_bytes())
     cached = OUT / "corpora" / f"{contents.hexdigest()[:16]}-{vocab}.pt"
-    if cached.exists():
-        saved = load_file(cached, "corpus", mmap=True)
-        documents, note = saved.get("documents", "its"), f"{len(skipped):,} files skipped"
-        say(f"{path}: {documents} documents from {len(files):,} files, {note}; tokenised already")
+    saved = load_file(cached, "corpus", mmap=True) if cached.exists() else {}
+    # Tokens without a report are from a reader that misread some tables: they only serve to resume.
+    if "report" in saved or (saved and merges is not None):
+        say("\n".join([f"{path} was read and tokenised earlier", *saved.get("report", [])]))
         return Corpus(saved["merges"], saved["stream"], saved["identity"])
     check_writable(cached)
-    texts = format1.read_corpus(path) if version == 1 else read_corpus(path, say)
+    report: list[str] = []
+    texts = format1.read_corpus(path) if version == 1 else read_corpus(path, report.append)
+    say("\n".join([*report, f"{path}: tokenising"]))
     start = "\n".join(shuffled(texts))[:BPE_BYTES].encode()[:BPE_BYTES].decode(errors="ignore")
     learned = learn_merges(start, vocab) if merges is None else merges
     stream = token_stream(texts, BPE(learned))
@@ -69,7 +70,7 @@ def open_corpus(
     corpus = Corpus(learned, stream, identity)
     if merges is not None:  # they may not suit these files, so other runs must not find them
         return corpus
-    save_file(cached, "corpus", vars(corpus) | {"documents": len(texts)})
+    save_file(cached, "corpus", vars(corpus) | {"report": report})
     return Corpus(learned, load_file(cached, "corpus", mmap=True)["stream"], identity)
 
 

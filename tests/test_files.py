@@ -1,0 +1,36 @@
+"""Stored files under contention, and the names and devices that Python callers get wrong."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Barrier
+
+import pytest
+
+import train
+from nanorudder import open_run
+from nanorudder.corpus import open_corpus
+from nanorudder.files import load_file, replacing, save_file
+from nanorudder.text import InputError, read_corpus, read_examples, read_prompts
+
+
+def test_a_cached_corpus_names_the_files_that_it_skipped(capsys):
+    Path("texts").mkdir()
+    for name, content in {"a.txt": "one two", "b.json": '{"version": 1}', "c.png": "x"}.items():
+        Path("texts", name).write_text(content)
+    open_corpus(Path("texts"), 260)
+    assert "from 1 files; skipped 0 empty documents and 2 files" in capsys.readouterr().err
+    open_corpus(Path("texts"), 260)
+    said = capsys.readouterr().err
+    assert "tokenised earlier" in said and "b.json" in said
+    assert "from 1 files; skipped 0 empty documents and 2 files" in said
+
+
+def test_tokens_from_an_earlier_reader_serve_only_to_resume():
+    Path("a.tsv").write_text("text\none two")
+    right = open_corpus(Path("a.tsv"), 260).identity
+    [cached] = Path("out/corpora").iterdir()
+    earlier = load_file(cached, "corpus") | {"identity": "misread"}
+    del earlier["report"]
+    save_file(cached, "corpus", earlier)
+    assert open_corpus(Path("a.tsv"), 260, earlier["merges"]).identity == "misread"
+    assert open_corpus(Path("a.tsv"), 260).identity == right
