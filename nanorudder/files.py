@@ -4,6 +4,7 @@ import hashlib
 import os
 import tempfile
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -41,7 +42,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     sweep(path.parent)
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f"{uuid.uuid4().hex}.partial")  # each thread has its own
     try:
         with partial.open("wb") as file:
             yield file
@@ -52,12 +53,19 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def save_file(path: Path, kind: str, contents: dict[str, Any]) -> None:
-    with replacing(path) as file:
+def save_file(path: Path, kind: str, contents: dict[str, Any], overwrite: bool = True) -> None:
+    written = path if overwrite else path.with_stem(f"{path.stem[:40]}-{uuid.uuid4().hex[:8]}")
+    with replacing(written) as file:
         try:
             torch.save({"format": FORMAT, "kind": kind, **contents}, file)
         except RuntimeError:  # which is how torch reports a failed write
             raise InputError(f"cannot write {path}; is the disk full?") from None
+    if not overwrite:
+        try:
+            path.touch(exist_ok=False)  # of several writers, exactly one succeeds
+        except FileExistsError:
+            raise InputError(f"{path} exists, so this {kind} is kept as {written}") from None
+        written.replace(path)
 
 
 def load_file(path: Path, kind: str, mmap: bool = False) -> dict[str, Any]:

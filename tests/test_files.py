@@ -34,3 +34,35 @@ def test_tokens_from_an_earlier_reader_serve_only_to_resume():
     save_file(cached, "corpus", earlier)
     assert open_corpus(Path("a.tsv"), 260, earlier["merges"]).identity == "misread"
     assert open_corpus(Path("a.tsv"), 260).identity == right
+
+
+def test_threads_that_write_one_file_leave_one_of_their_versions_whole():
+    path, halfway = Path("folder/file"), Barrier(4, timeout=10)
+
+    def write(letter):
+        with replacing(path) as file:
+            file.write(letter * 10_000)
+            halfway.wait()
+            file.write(letter * 10_000)
+
+    letters = [b"a", b"b", b"c", b"d"]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, letters))
+    assert path.read_bytes() in [letter * 20_000 for letter in letters]
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_of_writers_that_must_not_overwrite_one_wins_and_the_others_keep_their_work():
+    path = Path("residual.pt")
+
+    def place_of(number):
+        try:
+            save_file(path, "test", {"number": number}, overwrite=False)
+        except InputError as error:
+            return Path(str(error).partition("is kept as ")[2])
+        return path
+
+    with ThreadPoolExecutor(4) as pool:
+        places = list(pool.map(place_of, range(4)))
+    assert [load_file(place, "test")["number"] for place in places] == [0, 1, 2, 3]
+    assert path in places and sorted(Path().iterdir()) == sorted(places)
