@@ -35,7 +35,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=Help)
-        self.add_argument("--device", type=device, default=best_device(), help="cpu, cuda or mps")
+        self.add_argument("--device", type=usable, default=best_device(), help="cpu, cuda or mps")
         self.add_argument("--seed", type=number(int), default=0, help="random seed")
 
     def add_run_flags(self) -> None:
@@ -93,15 +93,16 @@ def has_bfloat16(device: torch.device) -> bool:
 def number_format(dtype: str, device: str) -> torch.dtype:
     if dtype not in DTYPES:
         raise InputError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    usable(device, InputError)
     halves = has_bfloat16(torch.device(device)) if dtype == "auto" else dtype == "bfloat16"
     return torch.bfloat16 if halves else torch.float32
 
 
-def device(name: str) -> str:
+def usable(name: str, fault: type[Exception] = argparse.ArgumentTypeError) -> str:
     try:
         torch.zeros(1, device=name).item()
     except Exception:  # each backend has its own way to say that it is absent
-        raise argparse.ArgumentTypeError(f"'{name}' is not available here") from None
+        raise fault(f"the device '{name}' is not available here") from None
     return name
 
 

@@ -49,7 +49,7 @@ def fingerprint(folder: Path) -> str:
 
 def model_folder(name: str) -> Path:
     """Where the first run of a pretrained model goes. Refits add -2, -3 and so on."""
-    if Path(name).is_dir():  # two local models may share a name, and one may be saved again
+    if os.path.isdir(name):  # two local models may share a name, and one may be saved again
         files = sorted(Path(name).resolve().glob("*.safetensors"))
         stamp = digest([(str(file), file.stat().st_mtime_ns) for file in files])
         return OUT / f"{Path(name).resolve().name}-{stamp}"
@@ -64,9 +64,9 @@ def fitted_run(name: str) -> Path | None:
     }
     numbers = sorted(filter(str.isdecimal, refits), key=int, reverse=True)
     for folder in [*(refits[number] for number in numbers), first]:
-        if (folder / "run.pt").exists():
+        if os.path.exists(folder / "run.pt"):
             origin = load_file(folder / "run.pt", "run", mmap=True)["origin"]
-            if Path(name).is_dir():
+            if os.path.isdir(name):
                 if origin.get("fingerprint") in (None, fingerprint(Path(name))):
                     return folder
             elif origin.get("name") == name:
@@ -78,17 +78,17 @@ def candidates(args: argparse.Namespace) -> Iterator[Path]:
     """Never a folder that holds a run already, except to resume it."""
     if args.resume:
         folder = Path(args.out) if args.out else latest_run(certain=True)
-        if args.model or folder is None or not (folder / "run.pt").exists():
+        if args.model or folder is None or not os.path.exists(folder / "run.pt"):
             raise InputError(f"--resume: no run trained from scratch in {args.out or OUT}")
         yield folder
     elif args.out:
-        if (Path(args.out) / "run.pt").exists():
+        if os.path.exists(Path(args.out) / "run.pt"):
             raise InputError(f"{args.out} holds a run; add --resume, or choose another --out")
         yield Path(args.out)
     else:
         first = model_folder(args.model) if args.model else OUT / args.name
         folders = (Path(f"{first}-{n}") if n > 1 else first for n in itertools.count(1))
-        yield from (folder for folder in folders if not (folder / "run.pt").exists())
+        yield from (folder for folder in folders if not os.path.exists(folder / "run.pt"))
 
 
 @contextmanager

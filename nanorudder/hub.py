@@ -53,7 +53,7 @@ def why_not_fetched(name: str, error: BaseException) -> str:
 
 def locate(name: str, revision: str | None = None) -> Path:
     """The folder that holds a model: `name` itself, or a download from the Hugging Face Hub."""
-    if Path(name).is_dir():
+    if os.path.isdir(name):
         folder = Path(name).resolve()
     elif os.path.isabs(name) or name.startswith("."):
         raise InputError(f"the folder {name} does not exist")
@@ -89,7 +89,7 @@ def origin(name: str, folder: Path, starts: list[list[int]]) -> dict[str, Any]:
     """What a run keeps of its model. A download needs no fingerprint: its folder is a revision."""
     found: dict[str, Any] = {"name": name, "folder": str(folder), "complete": True}
     found |= {"frame": starts[0]} if len(starts) > 1 else {}
-    return found | {"fingerprint": fingerprint(folder)} if Path(name).is_dir() else found
+    return found | {"fingerprint": fingerprint(folder)} if os.path.isdir(name) else found
 
 
 def locate_again(origin: dict[str, Any], run: Path) -> Path:
@@ -99,7 +99,7 @@ def locate_again(origin: dict[str, Any], run: Path) -> Path:
     if not folder.is_dir():
         if downloaded:
             return locate(name, revision=folder.name)
-        if not Path(name).is_dir():
+        if not os.path.isdir(name):
             raise InputError(f"{run} was fitted on the model in {folder}, which has been moved")
         folder = Path(name).resolve()  # the run has moved along with it
     elif (

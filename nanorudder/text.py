@@ -7,6 +7,7 @@ decomposed accents make no difference anywhere in the project.
 import csv
 import io
 import json
+import os
 import re
 import sys
 import unicodedata
@@ -54,6 +55,8 @@ def read_text(path: Path, limit: int = FILE_LIMIT) -> str:
     """The whole of a file, or of standard input if the path is `-`."""
     if str(path) == "-":
         contents = sys.stdin.buffer.read(limit + 1)
+    elif not os.path.exists(path):  # Path.exists raises on a name that is too long
+        raise InputError(f"cannot find {path}")
     else:
         check_size(path, path.stat().st_size, limit)
         contents = path.read_bytes()
@@ -198,7 +201,7 @@ def read_prompts(path: Path, tell: Callable[[str], object] = len) -> list[Any]:
 def read_examples(name: str) -> tuple[list[str], list[str]]:
     """The examples and counter-examples of a sentence file, given by path or by bundled name."""
     bundled = {file.stem: file for file in sorted((DATA / "costs").glob("*.txt"))}
-    path = Path(name) if Path(name).is_file() else bundled.get(str(name))
+    path = Path(name) if os.path.isfile(name) else bundled.get(str(name))
     if path is None:
         raise InputError(f"'{name}' is neither a file nor one of: {', '.join(bundled)}")
     if path.suffix.lower() in RECORD_SUFFIXES:
@@ -229,16 +232,16 @@ def divide(lines: list[tuple[str, str]], name: object) -> tuple[list[str], list[
 
 def corpus_files(path: Path) -> tuple[list[Path], list[Path]]:
     """The files to read, and those to skip: hidden, empty, or of another type."""
-    files = [path]
+    files = [path] if os.path.exists(path) else []
     skipped: list[Path] = []
-    if path.is_dir():
+    if os.path.isdir(path):
         files = []
         for file in filter(Path.is_file, sorted(path.rglob("*"))):
             hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
             known = file.suffix.lower() in (".txt", ".md", *RECORD_SUFFIXES)
             (files if known and not hidden and file.stat().st_size else skipped).append(file)
     if not files:
-        raise InputError(f"{path} holds no text in .txt, .md, {', '.join(RECORD_SUFFIXES)} files")
+        raise InputError(f"found no text at {path} (.txt, .md, {', '.join(RECORD_SUFFIXES)})")
     check_size(path, sum(file.stat().st_size for file in files), CORPUS_LIMIT)
     return files, skipped
 
@@ -264,7 +267,6 @@ def read_corpus(path: Path, tell: Callable[[str], object] = len) -> list[str]:
     tell(
         f"{path}: read {len(documents):,} documents from {len(files):,} files; skipped "
         f"{len(texts) - len(documents):,} empty documents and {len(skipped):,} files"
-        + f" (such as {some})"
-        * bool(skipped)
+        + (f" (such as {some})" if skipped else "")
     )
     return documents

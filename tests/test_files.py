@@ -66,3 +66,26 @@ def test_of_writers_that_must_not_overwrite_one_wins_and_the_others_keep_their_w
         places = list(pool.map(place_of, range(4)))
     assert [load_file(place, "test")["number"] for place in places] == [0, 1, 2, 3]
     assert path in places and sorted(Path().iterdir()) == sorted(places)
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "gpu"])
+def test_a_missing_device_is_an_input_error(device):
+    with pytest.raises(InputError, match=f"'{device}' is not available"):
+        open_run(device=device)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        read_examples,
+        lambda name: read_prompts(Path(name)),
+        lambda name: read_corpus(Path(name)),
+        lambda name: open_run(model=name),
+        lambda name: train.train(["--out", name]),
+        lambda name: train.train(["--resume", "--out", name]),
+    ],
+)
+def test_a_name_that_is_too_long_is_an_input_error(use):
+    Path("out").mkdir()
+    with pytest.raises(InputError):
+        use("long" * 100)
