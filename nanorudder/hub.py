@@ -11,7 +11,7 @@ from nanorudder.folders import fingerprint
 from nanorudder.text import DATA, InputError, parse_json, read_lines, read_text
 
 SMALL_FILES = ["config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json"]
-SMALL_FILES += ["chat_template.jinja"]
+SMALL_FILES += ["chat_template.jinja", "adapter_config.json"]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 
 
@@ -39,14 +39,11 @@ def why_not_fetched(name: str, error: BaseException) -> str:
         return f"'{name}' is gated: accept its terms on huggingface.co, then run `hf auth login`"
     if "HFValidationError" in kinds:
         return f"'{name}' is neither a folder nor a model's name, such as owner/model"
-    if "RepositoryNotFoundError" in kinds or statuses & {401, 403, 404}:
+    if "RepositoryNotFoundError" in kinds or 404 in statuses:
         return f"no folder or public model is called '{name}'; check the spelling"
-    if kinds & {
-        "LocalEntryNotFoundError",
-        "OfflineModeIsEnabled",
-        "ConnectionError",
-        "ConnectError",
-    }:
+    if statuses & {401, 403}:
+        return f"access to '{name}' was refused; check your token (`hf auth login`) and any proxy"
+    if kinds & {"LocalEntryNotFoundError", "ConnectionError", "ConnectError"}:
         return f"'{name}' has not been downloaded, and huggingface.co cannot be reached"
     return f"'{name}' cannot be fetched: {str(error).strip().splitlines()[:1]}"
 
@@ -96,15 +93,14 @@ def locate_again(origin: dict[str, Any], run: Path) -> Path:
     """The model that a run was fitted on."""
     folder, name = Path(origin["folder"]), origin["name"]
     downloaded = folder.parent.name == "snapshots"  # and named after its revision
+    needed = [folder / "config.json", folder / "tokenizer.json", *weight_paths(folder)]
+    if downloaded and not all(map(os.path.exists, needed)):  # the hub's cache has been cleaned
+        return locate(name, revision=folder.name)
     if not folder.is_dir():
-        if downloaded:
-            return locate(name, revision=folder.name)
         if not os.path.isdir(name):
             raise InputError(f"{run} was fitted on the model in {folder}, which has been moved")
         folder = Path(name).resolve()  # the run has moved along with it
-    elif (
-        downloaded and "complete" not in origin and not (folder / "tokenizer_config.json").exists()
-    ):
+    if downloaded and "complete" not in origin and not (folder / "tokenizer_config.json").exists():
         with suppress(InputError):  # the first release did not fetch the chat template
             locate(name, revision=folder.name)
     if "fingerprint" in origin and origin["fingerprint"] != fingerprint(folder):
@@ -112,15 +108,20 @@ def locate_again(origin: dict[str, Any], run: Path) -> Path:
     return folder
 
 
+def weight_paths(folder: Path) -> list[Path]:
+    """As in transformers, a single file comes before an index, which may be an earlier save's."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    shards = {} if single.exists() else read_json(index, optional=True).get("weight_map", {})
+    return [folder / name for name in set(shards.values())] or [single]
+
+
 def weight_files(folder: Path) -> dict[str, Any]:
     """For each tensor's name, the open file that holds it."""
     require("hf", "safetensors")
     from safetensors import SafetensorError, safe_open
 
-    index = read_json(folder / "model.safetensors.index.json", optional=True)
     try:
-        names = set(index.get("weight_map", {}).values()) or {"model.safetensors"}
-        files: list[Any] = [safe_open(folder / name, "pt") for name in names]
-    except SafetensorError as error:
+        files: list[Any] = [safe_open(path, "pt") for path in weight_paths(folder)]
+    except (SafetensorError, FileNotFoundError) as error:
         raise InputError(f"{folder}: damaged weights ({error})") from None
     return {name: file for file in files for name in file.keys()}  # noqa: SIM118

@@ -79,6 +79,8 @@ class QueryKeyNorm(nn.Module):
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
+    if (folder / "adapter_config.json").exists():
+        raise InputError(f"{folder} holds a LoRA adapter; merge it first: PEFT's merge_and_unload")
     settings = read_json(folder / "config.json")
     settings = DEFAULTS.get(str(settings.get("model_type")), {}) | settings
     # Rotary settings have been stored under three sets of names.
@@ -138,12 +140,16 @@ def load_encoder(
     size = sum(weight.numel() for weight in encoder.parameters())
     check_memory(size * dtype.itemsize, str(folder), device)
     files, weights = weight_files(folder), {}
+    prefix = "model." if "norm.weight" in files else ""  # which a save without the head leaves out
     for name, expected in encoder.state_dict().items():
         if name in OTHER_PARTS:
             sources = [OTHER_PARTS[name]]
         else:
             _, layer, part, kind = name.split(".")
             sources = [f"model.layers.{layer}.{source}.{kind}" for source in BLOCK_PARTS[part]]
+        sources = [source.removeprefix(prefix) for source in sources]
+        if name == "embedding" and config.tied and sources[0] not in files:
+            sources = ["lm_head.weight"]  # tied weights are stored once, under either name
         if missing := [source for source in sources if source not in files]:
             raise InputError(f"{folder}: the weights lack {missing[0]}")
         parts = [files.pop(source).get_tensor(source) for source in sources]

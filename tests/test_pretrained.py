@@ -1,8 +1,10 @@
 import json
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -198,3 +200,80 @@ def test_each_fault_of_a_download_gets_its_own_message(monkeypatch, refusal, fau
 
     monkeypatch.setattr(hub, "snapshot_download", fail)
     assert message in refusal(train, "--model", "some/model")
+
+
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_download_that_is_forbidden_is_no_spelling_mistake(monkeypatch, status):
+    hub = pytest.importorskip("huggingface_hub")
+    cause = OSError("Forbidden")
+    cause.response = SimpleNamespace(status_code=status)
+
+    def fail(*args, **options):
+        raise hub.errors.LocalEntryNotFoundError("not in the cache") from cause
+
+    monkeypatch.setattr(hub, "snapshot_download", fail)
+    with pytest.raises(InputError, match="access to 'some/model' was refused"):
+        pretrained.locate("some/model")
+
+
+@pytest.mark.parametrize("lost", ["model*", "model-00002*", "tokenizer.json", "*"])
+def test_a_snapshot_that_has_lost_files_is_fetched_again(monkeypatch, lost):
+    save_random(shard="20KB")
+    save_tokenizer()
+    snapshot, fetched = Path("snapshots/abc").resolve(), []
+
+    def download(name, revision, allow_patterns):
+        fetched.append((name, revision))
+        return shutil.copytree("model", snapshot, dirs_exist_ok=True)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    origin = pretrained.origin("some/model", pretrained.locate("some/model"), [[0]])
+    assert pretrained.locate_again(origin, Path("run")) == snapshot and len(fetched) == 1
+    for file in snapshot.glob(lost):
+        file.unlink()
+    assert pretrained.locate_again(origin, Path("run")) == snapshot
+    assert fetched[1:] == [("some/model", "abc")]
+
+
+@pytest.mark.parametrize("family", ["Llama", "Olmo2"])
+def test_a_lora_adapter_beside_the_weights_is_refused(family):
+    save_random(family)
+    Path("model/adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(InputError, match="LoRA"):
+        pretrained.open_encoder(Path("model"), torch.float32, "cpu")
+
+
+def test_an_index_left_by_an_earlier_save_is_passed_over_and_a_lost_shard_is_named():
+    save_random(shard="20KB")
+    index = Path("model/model.safetensors.index.json")
+    stale = index.read_text()
+    next(Path("model").glob("model-00002*")).unlink()
+    with pytest.raises(InputError, match="model-00002"):
+        pretrained.load_encoder("model")
+    reference = save_random()
+    index.write_text(stale)
+    assert_same_logits(Path("model"), reference)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [("model.embed_tokens.", "lm_head."), ("model.", "")], ids=["head", "bare"]
+)
+def test_tied_weights_load_under_each_name_that_transformers_takes(ours, theirs):
+    from safetensors.torch import load_file, save_file
+
+    reference, path = save_random(tie_word_embeddings=True), "model/model.safetensors"
+    renamed = {name.replace(ours, theirs): w.clone() for name, w in load_file(path).items()}
+    save_file(renamed, path, {"format": "pt"})
+    assert_same_logits(Path("model"), reference)
+
+
+def test_gemma_3_is_fitted_and_gives_transformers_greedy_tokens():
+    layers = ["sliding_attention", "full_attention"]
+    reference = save_random("Gemma3Text", head_dim=8, sliding_window=4, layer_types=layers)
+    save_tokenizer()
+    run = trained(*TINY_FIT)
+    [text] = generate(Planner(run, temperature=0), "We went", 8, heal=False, ignore_eos=True)
+    prompt = torch.tensor([run.encode(text.prompt)])
+    options = {"min_new_tokens": 8, "max_new_tokens": 8, "do_sample": False}
+    expected = reference.generate(prompt, attention_mask=prompt**0, **options)
+    assert text.token_ids == expected[0, -8:].tolist()
