@@ -12,10 +12,9 @@ and the states of those continuations count as examples too. Then two heads are 
     python costs.py --task football --score "The keeper saved the shot." "Prices rose again."
 """
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from difflib import SequenceMatcher
 from typing import Any
 
 import torch
@@ -23,19 +22,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanorudder.cache import collect, sample
-from nanorudder.checks import check
-from nanorudder.cli import Parser, guarded, say
+from nanorudder.checks import check, check_closeness
+from nanorudder.cli import guarded, say
 from nanorudder.fast import Product, product
 from nanorudder.heads import check_names as check_names
-from nanorudder.heads import kept_head, painted, restore
+from nanorudder.heads import kept_head, restore, score
 from nanorudder.heads import weighted as weighted
-from nanorudder.runs import Run, open_run
-from nanorudder.text import InputError, read_texts, tidy
+from nanorudder.runs import Run
+from nanorudder.text import InputError, tidy
 from wm import Head
 
 TARGET = 0.65  # closeness at which a task is done: higher is surer of the topic, and less fluent
 CLEAR = 3.5  # a noisy head asks for more: this many standard deviations of ordinary text, up to 1
 MARGIN = 0.4  # ordinary text scatters around zero; without a margin a guardrail would push on it
+ALARM_RATE = 0.25  # of a guardrail's moving average: higher rings sooner, and more often in vain
+ALARM_VETO = 0.85  # from which a single token rings
+PAIRED = 0.4  # the share of its words that a counter-example has from an example, if it is a twin
 DREAMS = 30  # continuations, shared between the examples and the counter-examples
 DREAM_TOKENS = 32
 DREAM_PROMPT_TOKENS = 96  # of the examples, in front of each dream
@@ -66,10 +68,12 @@ class Cost:
     narrow: Closeness | None = None  # takes the place of `closeness` in a guardrail
     weight: float = 1.0
     examples: Sequence[str] = ()  # which the proposal reads before the prompt
+    counters: Sequence[str] = ()  # which it reads on the way round an alarm
+    text: Callable[[list[str]], Sequence[float]] | None = None  # a closeness for each whole text
     usual: tuple[Tensor, Tensor, Product] | None = field(default=None, init=False, repr=False)
 
     def task(self, z: Tensor) -> Tensor:
-        return (1 - self.closeness(z) / self.target).clamp(min=0)
+        return (1 - self.closeness(z) / self.target).clamp(min=0) * (self.text is None)
 
     def guardrail(self, z: Tensor) -> Tensor:
         return (self.closeness(z) - self.margin).clamp(min=0) / (1 - self.margin)
@@ -77,6 +81,20 @@ class Cost:
     def nearness(self, average: Tensor) -> Tensor:
         """From 0 to 1 as a text's moving average of z comes near. It scatters less than one z."""
         return ((self.closeness(average) - self.margin / 4) / MARGIN).clamp(0, 1)
+
+    @property
+    def threshold(self) -> float:
+        return max(self.margin, MARGIN)
+
+    def alarm(self, near: Tensor, z: Tensor, veto: Tensor) -> Tensor:
+        """Above 1 when a guardrail rings: on a token's veto, or on its closeness of late.
+
+        One state is too noisy to ring on, so z is added to `near`, a moving average.
+        """
+        closeness, token = self.closeness(z), veto / ALARM_VETO
+        if not (self.narrow or self.reads_tokens):  # a subject's words have other meanings too
+            token = token.minimum(closeness / self.threshold)
+        return (near.lerp_(closeness, ALARM_RATE) / self.threshold).maximum(token)
 
     @property
     def reads_tokens(self) -> bool:
@@ -99,10 +117,12 @@ class Cost:
         """A checked copy, for one planner."""
         check(weight=self.weight)
         actions = None if self.actions is None else torch.as_tensor(self.actions).to(run.frequency)
-        if actions.shape != run.frequency.shape if actions is not None else self.reads_tokens:
+        kinds = [not self.reads_tokens or actions is not None, self.text is not None]
+        if sum(kinds) != 1 or (actions is not None and actions.shape != run.frequency.shape):
             raise InputError(
-                f"'{self.name}' needs a closeness, or one action for each of run.pieces"
+                f"'{self.name}' needs a closeness, or one action for each of run.pieces, or text="
             )
+        check_closeness(self.name, self.closeness, run.model.state(run.background[:2, None]))
         closeness = self.narrow if guardrail and self.narrow else self.closeness
         return replace(self, closeness=closeness, actions=actions)
 
@@ -209,6 +229,15 @@ def fit_state_head(
     return head
 
 
+def paired(examples: list[str], counters: list[str]) -> bool:
+    """Whether the counter-examples are the examples again, with only some words changed."""
+    likeness = [
+        max(SequenceMatcher(None, counter.split(), each.split()).ratio() for each in examples)
+        for counter in counters[:20]
+    ]
+    return sum(likeness) > PAIRED * len(likeness)
+
+
 def fit_action_head(run: Run, examples: list[str], counters: list[str], gains: Tensor) -> Tensor:
     """Each token's closeness (V,): its gain, or its likeness to the examples' own tokens.
 
@@ -227,12 +256,14 @@ def fit_action_head(run: Run, examples: list[str], counters: list[str], gains: T
         return scores / (own @ scores).clamp(min=1e-12) * own.any()
 
     used, other = shares(examples), shares(counters)
-    if counters:  # they say exactly which tokens are meant: those that only the examples have
+    if paired(
+        examples, counters
+    ):  # they say exactly which tokens are meant: those that only the examples have
         own = used * (other == 0)
         closeness = likeness(own, other * (used == 0))
     else:  # the dreams have to tell the subject's tokens from the sentences' incidental ones
-        own = used * gains * (used > 5 * run.frequency) * (gains > 0.2)
-        closeness = torch.maximum(likeness(own, other), gains - 0.1)
+        own = used * gains * (used > 5 * run.frequency) * (gains > 0.2) * (other == 0)
+        closeness = torch.maximum(likeness(own, 0 * other), gains - 0.1)
     # Forbidding a common token costs much fluency, so that takes stronger evidence.
     return closeness * ((run.frequency < COMMON) | (closeness > torch.where(own > 0, 0.4, 0.85)))
 
@@ -248,8 +279,8 @@ def fit(
     means = torch.stack([torch.cat(group).mean(0) for group in groups])
     gains = token_gains(run, means[0] - means[1:].mean(0))
     actions = fit_action_head(run, examples, counters, gains)
-    # Counter-examples say which tokens are meant. A guardrail learns only from the states after
-    # those; the others would teach it the examples' manner: statistics, where digits were meant.
+    # Paired counter-examples say which tokens are meant. A guardrail learns only from the states
+    # after those; the others would teach it a manner: statistics, where digits were meant.
     meant = torch.cat([z[actions[tokens] > OWN] for tokens, z in dreamed])
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
@@ -259,7 +290,7 @@ def fit(
         states = [torch.cat(group) for group in groups]
         head = fit_state_head(states[0], states[1:], hidden, run.geometry.whitening)
         narrow = head
-        if counters and len(meant):
+        if paired(examples, counters) and len(meant):
             narrow = fit_state_head(meant, states[1:], hidden, run.geometry.whitening)
     unseen = [torch.cat(group[2::3] or group) for group in groups]
     fires = [(trial.logit(z) > 0).float().mean().item() for z in unseen]
@@ -271,6 +302,7 @@ def fit(
         "accuracy": (fires[0] + 1 - max(fires[1:])) / 2,
         "run": run.identity,
         "examples": examples,
+        "counters": counters,
     }
 
 
@@ -304,8 +336,10 @@ def learned(
     if literal:
         return replace(cost, closeness=lambda z: head.logit(z).sigmoid(), target=1, margin=0)
     narrow, examples = restore(run, saved["narrow"], saved["hidden"]), saved.get("examples", ())
+    differs = not narrow.high.equal(head.high)
     actions, target = saved["actions"].to(run.device), target_of(run, head)
-    return replace(cost, actions=actions, target=target, narrow=narrow, examples=examples)
+    cost = replace(cost, examples=examples, counters=saved.get("counters", ()))
+    return replace(cost, actions=actions, target=target, narrow=narrow if differs else None)
 
 
 @torch.inference_mode(False)
@@ -342,37 +376,7 @@ def probabilities(run: Run, head: Head, text: str) -> Tensor:
 
 @guarded
 def main() -> None:
-    parser = Parser(__doc__)
-    parser.add_run_flags()
-    add = parser.add_argument
-    add("--task", "--guard", required=True, metavar="NAME_OR_FILE", help="the example sentences")
-    add("--hidden", type=int, default=0, help="hidden units; 0 is a linear head")
-    add("--score", nargs="+", action="extend", default=[], metavar="TEXT", help="texts to judge")
-    add("--score-file", type=Path, metavar="FILE", help="judge the output of plan.py --json")
-    add("--json", action="store_true", help="print one JSON object")
-    args = parser.parse_args()
-    texts = [tidy(text) for text in args.score]
-    texts += read_texts(args.score_file) if args.score_file else []
-
-    check(hidden=args.hidden)
-    check_names([args.task])
-    run = open_run(args.run, args.model, args.device, args.dtype)
-    head, saved = open_head(run, args.task, args.hidden, seed=args.seed)
-    top = [run.tokenizer.decode([token]) for token in saved["actions"].topk(15).indices.tolist()]
-    report = {"head": str(saved["path"]), "accuracy": saved["accuracy"], "top_tokens": top}
-    if not args.json:
-        print(f"{saved['path']}: accuracy {saved['accuracy']:.2f} on held-out states")
-        print("top tokens:", *map(repr, top))
-    scores = []
-    for text in texts:
-        chances = probabilities(run, head, text)
-        mean = chances.mean().nan_to_num().item()
-        share = (chances > 0.5).float().mean().nan_to_num().item()
-        scores.append({"text": text, "mean_probability": mean, "share_above_half": share})
-        if not args.json:
-            print(f"{mean:.3f}  {share:4.0%} of tokens above 0.5  {painted(run, text, chances)}")
-    if args.json:
-        print(json.dumps(report | {"scores": scores}))
+    score(__doc__, open_head, probabilities)
 
 
 if __name__ == "__main__":

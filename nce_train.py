@@ -13,6 +13,7 @@ wrong. Only the energy changes, and no negative ever comes from the residual mod
 """
 
 import json
+import os
 import random
 import re
 import sys
@@ -29,7 +30,7 @@ from torch import Tensor
 from nanorudder.cache import collect, sample
 from nanorudder.cli import Parser, guarded, number, progress, say
 from nanorudder.corpus import spread_windows, token_stream
-from nanorudder.files import check_writable, save_file
+from nanorudder.files import check_writable, load_file, save_file
 from nanorudder.runs import Run, open_run
 from nanorudder.text import DATA, InputError, corpus_files, read_corpus, read_records, tidy
 
@@ -344,12 +345,13 @@ def main() -> None:
         check_writable(args.out)
     run = open_run(args.run, args.model, args.device, args.dtype)
     path = args.out or run.folder / "residual.pt"
-    if path.exists():
+    stale = os.path.exists(path)  # one from before the run was trained further may be replaced
+    if stale and (args.out or load_file(path, "residual energy")["run"] == run.identity):
         raise InputError(f"{path} exists; remove it, or choose another --out")
     check_writable(path)
     count = args.examples or (1000 if "name" in run.origin else 8000)
     saved, report = train_real(run, args.data, count, args.steps, args.lr, args.seed)
-    save_file(path, "residual energy", saved)
+    save_file(path, "residual energy", saved, overwrite=stale)
     summary = (
         "{0}: on {test_pairs} held-out pairs, loss {loss_before:.3f} -> {loss_after:.3f}, "
         "AUC {auc:.3f} (the model's own log-probability: {auc_log_probability:.3f})"

@@ -15,8 +15,8 @@ leans towards the costs. But q only proposes: E decides, and knows nothing of q.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import partial, reduce
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial, reduce
 from itertools import count, zip_longest
 from pathlib import Path
 
@@ -29,6 +29,7 @@ from nanorudder.cache import worth_computing
 from nanorudder.checks import Default, asks_by_token, check
 from nanorudder.cli import guarded
 from nanorudder.continuation import Continuation
+from nanorudder.prompts import read, read_after
 from nanorudder.replay import Replayed
 from nanorudder.resampling import open_residual
 from nanorudder.rows import Rows
@@ -70,7 +71,7 @@ class Drafts:
         self.recent = z.new_full((len(z), 2 * MEMORY), planner.run.tokenizer.eos).long()  # tokens
         self.length, self.log_p, self.echo, self.dead_end = z.new_zeros(4, len(z))
         self.closeness = z.new_zeros(len(z), len(planner.tasks + planner.guards))  # on average
-        self.breach, self.guarded = z.new_zeros(2, len(z), len(planner.guards))
+        self.breach, self.near = z.new_zeros(2, len(z), len(planner.guards))  # at most; of late
         self.evidence = z.new_zeros(len(z), z.size(1) + 3)  # what the residual energy reads
         self.route: Tensor | None = None  # mpc's plan
 
@@ -99,10 +100,12 @@ class Planner:
     caution: float = 0.7  # how much the sampling is sharpened while it is steered
     drafts: int = Default(8)
     residual: str | Path | None = None  # a residual energy: by default the run's, if any; or "none"
+    speculate: int | None = None  # guesses in each pass; by default, as many as pay
 
     def __post_init__(self) -> None:
         vars(self).update(check(**vars(self)))
         self.tasks = [cost.on(self.run) for cost in self.tasks]
+        self.tasks = [cost for cost in self.tasks if cost.weight]
         self.guards = [cost.on(self.run, guardrail=True) for cost in self.guards]
         self.gamma = min(max(self.gamma, 1e-5), 1e9)  # past these, float32 loses the smaller term
         self.temperature = min(self.temperature, 1e6)
@@ -114,39 +117,63 @@ class Planner:
         self.searches = self.mode == "energy" and self.drafts > 1
         if not self.run.imagines and (self.mode == "mpc" or not self.real):
             raise InputError(f"mpc and --no-real need a predictor; {self.run.folder} has none")
+        if not self.searches and any(cost.text for cost in self.tasks + self.guards):
+            raise InputError("a cost on text ranks drafts, so it needs --mode energy and several")
         self.residual_energy = open_residual(self.run, self.residual) if self.searches else None
         self.vetoes = [cost.veto(self.run) * self.action for cost in self.guards]  # each (V,)
         self.forbidden = sum(self.vetoes, torch.zeros_like(self.run.frequency))
+
+    @cached_property
+    def unguarded(self) -> "Planner":
+        return replace(self, guards=[]) if self.guards else self
 
     # -----------------------------------------------------------------------------------------
     # The search.
 
     def write(self, texts: list[Continuation]) -> Iterator[Rows]:
         """Write a batch of texts in place. Yields after each token, so that they can stream."""
-        width, vocab = self.width(texts[0]), self.run.model.config.vocab
-        rows = Rows(self, texts, width, min(LIKELIEST, vocab) if width > 1 else vocab)
-        drafts = Drafts(self, rows, self.run.model.state(rows.prefixes.h[: len(rows.drafts)]))
-        plain = not (rows.limited or self.guards) and (width > 1 or not self.steers(rows))
-        extend = Replayed(partial(self.extend, drafts), rows.prefixes, plain)  # as a CUDA graph
+        if not self.listens(texts[0]):
+            yield from self.search(texts, self.width(texts[0]))
+        # A limit that is not touched changes nothing: write as the model would, until one rings.
+        while unfinished := [text for text in texts if not text.done]:
+            yield from self.search(unfinished, 1, listening=True)
+            for text in (text for text in unfinished if not text.done):
+                text.back_up()  # to the start of the sentence
+                yield from self.search([text], self.drafts)  # until a sentence ends past the danger
+
+    def listens(self, text: Continuation) -> bool:
+        """Whether there is nothing to reach, and only something to keep away from."""
+        limits = self.guards or text.bans
+        return bool(self.searches and limits and not (self.tasks or text.requires))
+
+    def width(self, text: Continuation) -> int:
+        """The drafts that a text starts with. With nothing to reach, one is enough."""
+        own_terms = type(self).energy is not Planner.energy
+        aims = self.tasks or text.require or text.end_with or own_terms
+        limited_pattern = text.matcher and (self.guards or text.bans)
+        return self.drafts if self.searches and (aims or limited_pattern) else 1
+
+    def search(self, texts: list[Continuation], D: int, listening: bool = False) -> Iterator[Rows]:
+        """Extend D drafts of each text until all have stopped, and prune them on the way."""
+        rows = Rows(self, texts, D, LIKELIEST, listening)
+        drafts = Drafts(self, rows, self.run.model.state(rows.prefixes.h[: len(texts) * D]))
+        # Guardrails do not steer while we wait for an alarm, or if --otherwise answers one.
+        planner = self.unguarded if listening or texts[0].otherwise is not None else self
+        plain = not (rows.limited or planner.guards) and (D > 1 or not planner.steers(rows))
+        extend = Replayed(partial(planner.extend, drafts), rows, plain)  # on a GPU, as a graph
         for t in count(1):
-            rows.prepare()
-            before = drafts.z.clone()
+            rows.prepare(drafts.z)
             extend()
-            rows.follow(before, drafts.z, drafts.guarded)
-            if self.guards or rows.limited:
-                drafts.dead_end += self.blocked(rows).square() * rows.active
-            for i in rows.ended():
-                rows.finish(i, self.energy(drafts), drafts.closeness)  # the best draft is the text
-            if width > 1 and t % BLOCK == 0 and rows.unfinished:
-                self.prune(drafts)
+            rows.follow(drafts.z, self.listen(drafts, steered=bool(planner.guards)))
+            if D > 1 and (planner.guards or rows.limited):
+                drafts.dead_end += planner.blocked(rows).square() * rows.active
+            for i in rows.stopped():
+                rows.finish(i, planner.energy(drafts), drafts.closeness)  # as its best draft
+            if D > 1 and t % BLOCK == 0 and rows.unfinished:
+                planner.prune(drafts)
             yield rows
             if not rows.unfinished:
                 return
-
-    def width(self, text: Continuation) -> int:
-        """With nothing asked for, there is nothing to search for."""
-        asked = self.tasks or self.guards or text.bans or text.requires
-        return self.drafts if self.searches and asked else 1
 
     def steers(self, rows: Rows) -> bool:
         return self.mode != "free" and bool(self.tasks or self.guards or rows.D > 1)
@@ -157,33 +184,36 @@ class Planner:
         logits = rows.prefixes.logits.unflatten(0, (-1, R)) + rows.barred  # plain, then hinted
         log_p = logits[0].log_softmax(-1)
         tokens = self.choose(drafts, log_p, logits[1] if len(logits) > 1 else None)
-        rows.prefixes.advance(tokens.repeat(len(logits)), rows.active.repeat(len(logits)))
-        rows.tokens.copy_(tokens)
-        rows.log_p.copy_(log_p.gather(1, tokens[:, None])[:, 0])
+        rows.encode(tokens, log_p.gather(1, tokens[:, None])[:, 0])
 
         # The state after the end of a text belongs to the next document, so it is not taken.
         goes_on = rows.active & ~self.run.vocabulary.ends[tokens]
         z = self.run.model.state(rows.prefixes.h[:R]).where(goes_on[:, None], drafts.z)
-        stems = self.run.vocabulary.stems(STEM, COMMON)  # (V,) -1 for words such as "the"
-        said = (stems[drafts.recent] == stems[tokens, None]).any(1) & (stems[tokens] >= 0)
         drafts.length += rows.active
         share = rows.active / drafts.length.clamp(
             1, MEMORY
         )  # a plain mean at first; later it fades
         drafts.log_p.lerp_(rows.log_p, share)
-        drafts.echo.lerp_(said.float(), share)
+        drafts.echo.lerp_(self.echoes(drafts.recent, tokens[:, None]).float(), share)
         for i, cost in enumerate(self.tasks + self.guards):
             drafts.closeness[:, i].lerp_(cost.along(tokens, z), share)
         for i, (cost, veto) in enumerate(zip(self.guards, self.vetoes, strict=True)):
             breach = cost.weight * cost.guardrail(z) + veto[tokens]
             drafts.breach[:, i].clamp_(min=breach * rows.active)
-            acted = (log_p.exp() @ veto).maximum(cost.nearness(drafts.average))
-            drafts.guarded[:, i] = acted * (self.mode != "free")
         if self.residual_energy:
             drafts.evidence.lerp_(self.residual_energy.evidence(z, log_p, tokens), share[:, None])
         drafts.z.copy_(z)
         drafts.average.lerp_(z, RATE)
         drafts.recent.copy_(torch.cat((drafts.recent[:, 1:], tokens[:, None]), dim=1))
+
+    def listen(self, drafts: Drafts, steered: bool) -> list[Tensor]:
+        """How near (R,) each guardrail is to ringing. Above 1, it rings."""
+        rows, levels = drafts.rows, []
+        for cost, veto, near in zip(self.guards, self.vetoes, drafts.near.T, strict=True):
+            # Steering keeps a guardrail's tokens out, so then the model's first choice counts too.
+            token = veto[rows.tokens].maximum(veto[rows.habit] * steered)
+            levels.append(cost.alarm(near, drafts.z, token))
+        return levels
 
     def prune(self, drafts: Drafts) -> None:
         """Of each prompt's drafts, the better half take the place of the worse."""
@@ -200,22 +230,33 @@ class Planner:
 
     def energy(self, drafts: Drafts) -> dict[str, Tensor]:
         """The terms of E (R,) for each draft."""
-        zero, closeness = torch.zeros_like(drafts.length), iter(drafts.closeness.T)
+        rows, zero = drafts.rows, torch.zeros_like(drafts.length)
         # A text that has ended owes a task's whole share: falling silent is no way to obey.
-        progress = (drafts.length / MEMORY).clamp(max=1).where(drafts.rows.active, 1)
+        progress = (drafts.length / MEMORY).clamp(max=1).where(rows.active, 1)
         due = ENOUGH * (progress / max(1, len(self.tasks))).sqrt()
-        tasks = [cost.weight * (due - next(closeness) / cost.target).relu() for cost in self.tasks]
-        nearness = [cost.weight * NEAR * next(closeness).relu() for cost in self.guards]
+        task, guardrail, closeness = zero, zero, iter(drafts.closeness.T)
+        for cost, mean in zip(self.tasks, closeness, strict=False):
+            lack = 1 - rows.judge(cost) if cost.text else due - mean / cost.target
+            task = task + cost.weight * lack.relu()
+        for cost, mean, breach in zip(self.guards, closeness, drafts.breach.T, strict=False):
+            near = rows.judge(cost) if cost.text else NEAR * mean.relu()
+            guardrail = guardrail + cost.weight * near + breach  # a mean would dilute one breach
         judge = self.residual_energy
-        residual = judge(drafts.evidence, drafts.rows.drafts) if judge else zero
+        residual = judge(drafts.evidence, rows.drafts) if judge else zero
         return {
-            "task": sum(tasks, zero),
-            "guardrail": sum(nearness, drafts.breach.sum(1)),  # a mean would dilute one breach
+            "task": task,
+            "guardrail": guardrail,
             "implausibility": self.gamma * -drafts.log_p,
             "echo": ECHO * drafts.echo,
             "dead_end": drafts.dead_end.clone(),
             "residual": self.gamma * residual,  # it corrects -log p, so it has the same weight
         }
+
+    def echoes(self, recent: Tensor, tokens: Tensor) -> Tensor:
+        """Whether each token (R, 1) says again a content word, or a phrase of three tokens."""
+        stems = self.run.vocabulary.stems(STEM, COMMON)  # (V,) -1 for words such as "the"
+        word = (stems[recent] == stems[tokens]) & (stems[tokens] >= 0)
+        return word.any(1) | (same_lead(recent) & (recent[:, 2:] == tokens)).any(1)
 
     def blocked(self, rows: Rows) -> Tensor:
         """How much (R,) of the next token's probability is forbidden. At a dead end, all of it."""
@@ -225,11 +266,16 @@ class Planner:
     # -----------------------------------------------------------------------------------------
     # The proposal, and the choice of a token.
 
+    def opening(self, text: Continuation) -> list[int]:
+        """The tokens that the model reads first. A search tells it of the required words."""
+        return read(self.run, text, told=self.searches)
+
     def hinted(self, text: Continuation) -> list[int]:
-        """The tokens that q reads and E does not: the tasks' examples, and then the prompt."""
-        turns = zip_longest(*(cost.examples for cost in self.tasks if cost.weight))
-        hint = " ".join(line for turn in turns for line in turn if line)
-        return text.after_hint(self.run.fitted_hint(hint), HINTED) if self.searches else []
+        """The same after a hint, which q reads and E does not: the tasks' examples, in turns."""
+        sets = [cost.examples for cost in self.tasks]
+        sets += [cost.counters for cost in self.guards if text.danger]  # they show a way round
+        hint = [line for turn in zip_longest(*sets) for line in turn if line]
+        return read_after(self.run, text, hint, HINTED) if hint and self.searches else []
 
     def choose(self, drafts: Drafts, log_p: Tensor, hinted: Tensor | None) -> Tensor:
         """The next token (R,) of each draft. `hinted` are the logits of a reader of the hint."""
@@ -238,7 +284,7 @@ class Planner:
             return choose_alone(self, drafts, log_p)
         rows.planned.fill_(True)
         log_q = self.propose(drafts, log_p, hinted)
-        if (pull := self.pull(rows)) is not None:
+        if (pull := rows.pull(SPACING)) is not None:
             log_q = self.twist(drafts, log_q, pull) + pull
         top = log_q.topk(rows.noise.size(1))
         scores = top.values + self.temperature * rows.noise  # with Gumbel noise, argmax samples
@@ -257,7 +303,7 @@ class Planner:
 
     def push(self, drafts: Drafts) -> Tensor:
         """(R, V) for the tasks' favourite tokens. It fades as a text arrives: a closed loop."""
-        pushes = []
+        pushes = [0 * drafts.length[:, None]]
         for cost in self.tasks:
             distance = cost.task(drafts.average).clamp(max=1)[:, None]
             force = cost.weight * distance * PUSH / self.gamma
@@ -276,18 +322,6 @@ class Planner:
         silent, after = self.run.vocabulary.silent, (log_q - loss / self.gamma).log_softmax(-1)
         after[:, silent] = after[:, silent].minimum(log_q.log_softmax(-1)[:, silent])
         return after
-
-    def pull(self, rows: Rows) -> Tensor | None:
-        """(R, V) towards the missing words and the ending, harder as the room runs out."""
-        wants = [list(text.wanted()) for text in rows]
-        if not any(wants):
-            return None
-        bonus = torch.zeros_like(rows.barred)
-        for row, (text, wanted) in enumerate(zip(rows, wants, strict=True)):
-            urgency = min(1, SPACING * len(wanted) / max(1, text.room - len(text.completion)))
-            for token, begun in wanted:
-                bonus[row, token] = 2 if begun else urgency
-        return bonus * -(self.run.frequency + 1e-7).log()  # the rarer a word, the more it needs
 
     def twist(self, drafts: Drafts, log_q: Tensor, pull: Tensor) -> Tensor:
         """Favour the tokens that lead up to a missing word, so that it fits when it comes.
@@ -345,6 +379,11 @@ class Planner:
         return states.unflatten(0, live.shape)
 
 
+def same_lead(recent: Tensor) -> Tensor:
+    """For each recent token but the first two, whether it came after the two that are last now."""
+    return (recent[:, 1:-1] == recent[:, -1:]) & (recent[:, :-2] == recent[:, -2:-1])
+
+
 def total(terms: dict[str, Tensor]) -> Tensor:
     return torch.stack(list(terms.values())).sum(0)
 
@@ -378,8 +417,7 @@ def lean(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
     """log q (R, V) without a hint. The push is harder, so more rules keep the text readable."""
     log_q, last = planner.avoid(drafts, log_p), drafts.recent
     if planner.tasks or any(cost.actions is not None for cost in planner.guards):
-        repeats = (last[:, 1:-1] == last[:, -1:]) & (last[:, :-2] == last[:, -2:-1])
-        log_q = log_q.scatter_add(1, last[:, 2:], repeats * (-REPEAT / planner.gamma))
+        log_q = log_q.scatter_add(1, last[:, 2:], same_lead(last) * (-REPEAT / planner.gamma))
     if planner.tasks:
         push = planner.push(drafts) * ALONE
         push.scatter_(1, last, push.gather(1, last) / 2)  # a word again is worth half
@@ -398,7 +436,7 @@ def draw(planner: Planner, drafts: Drafts, log_q: Tensor) -> Tensor:
 
 
 def perturbed(planner: Planner, drafts: Drafts, log_q: Tensor) -> Tensor:
-    pull = planner.pull(drafts.rows)
+    pull = drafts.rows.pull(SPACING)
     return (log_q if pull is None else log_q + pull).add(drafts.rows.noise * planner.temperature)
 
 

@@ -13,6 +13,7 @@ Train one with `python train.py --wm 1 --sigreg-z`.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,7 @@ from torch import Tensor, nn
 # Full whitening would blow up the weakest directions, which hold mostly noise. Damping them, by
 # this many median variances, makes a head from three sentences generalise much better.
 DAMPING = 3.0
+DEPTH = 2  # tokens ahead that speculation guesses
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # from queries, keys and values
 
 
@@ -252,6 +254,56 @@ def effective_rank(z: Tensor) -> float:
     """How many directions the states (N, C) really use: near 1 when they have collapsed."""
     variances = torch.linalg.eigvalsh(z.cpu().T.cov()).clamp(min=0)
     return torch.special.entr(variances / variances.sum().clamp(min=1e-30)).sum().exp().item()
+
+
+# ---------------------------------------------------------------------------------------------
+# Speculation. A pass over a few tokens takes little longer than a pass over one, since its time
+# goes into reading the weights. So the encoder reads each token together with the world model's
+# guesses at the next. When one of them comes true, its state is there already.
+
+
+class Guesser:
+    """Reads one text into a cache (nanorudder/cache.py), with the same result as without it."""
+
+    def __init__(
+        self, model: WorldModel, cache: Any, common: Tensor, head: Callable, count: int
+    ) -> None:
+        """It makes `count` guesses among the `common` tokens, whose logits `head` gives."""
+        self.model, self.cache, self.common, self.head = model, cache, common, head
+        self.count = count
+        self.paths: list[list[int]] = []  # the last pass read these: a token, and guesses after it
+        self.path: list[int] = []  # the one that the text has followed so far
+        self.saved = False  # whether the last token needed no pass
+
+    def guess(self, token: int, z: Tensor, noise: list[Tensor]) -> list[list[int]]:
+        """The likeliest paths that begin with `token`, from the state z (1, C) before it.
+
+        A token is sampled as argmax(logits + noise). The noise (V,) of the next steps is drawn
+        already, so only their logits have to be imagined.
+        """
+        found, best, chance = [(1.0, [token])], [token], 1.0
+        for step in range(DEPTH):
+            z = self.model.predictor(z, self.model.action(self.common.new_tensor(best[-1:])))
+            scores = self.head(self.model.state.to_h(z))[0] + noise[step][self.common]
+            top = scores.softmax(-1).topk(self.count)
+            guesses = zip(top.values.tolist(), self.common[top.indices].tolist(), strict=True)
+            longer = [(chance * share, [*best, guess]) for share, guess in guesses]
+            found += longer
+            chance, best = longer[0]  # only the best guess is followed further
+        return [path for _, path in sorted(found, key=lambda pair: -pair[0])[: 1 + self.count]]
+
+    def read(self, token: int, z: Tensor, noise: list[Tensor]) -> None:
+        self.path = [*self.path, token]
+        self.saved = self.path in self.paths and self.cache.fresh
+        if not self.saved:
+            self.path, self.paths = [token], self.guess(token, z, noise)
+            # The paths form a tree, in which each token sees only those that lead to it.
+            tree = [[path[: len(other)] == other for other in self.paths] for path in self.paths]
+            tokens = self.common.new_tensor([[path[-1] for path in self.paths]])
+            self.h = self.cache.look(tokens, None, tokens.new_tensor(tree).bool())  # (1, K, C)
+            self.logits = self.model.logits(self.h)
+        node = self.paths.index(self.path)
+        self.cache.follow(node, self.h[:, node], self.logits[:, node], self.saved)
 
 
 # ---------------------------------------------------------------------------------------------

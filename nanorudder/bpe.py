@@ -17,6 +17,7 @@ END_OF_TEXT = 256
 GAP = -1  # between words
 UNMERGED = 2**31  # the token of a pair that has none
 Pair = tuple[int, int]
+Message = dict[str, str]  # of a conversation: its role and its content
 
 
 class Tokenizer(Protocol):
@@ -27,11 +28,13 @@ class Tokenizer(Protocol):
     size: int  # ids from here on stand for nothing
     markup: list[int]  # special tokens that do not end a text
     template: str | None  # for chat
+    chats: bool  # the model was trained on that template
     start: list[int]  # what the model expects before a text, if anything
 
     def encode(self, text: str) -> list[int]: ...
     def decode(self, tokens: list[int]) -> str: ...
-    def chat(self, message: str, system: str | None) -> list[int]: ...
+    def spelling(self, token: int) -> bytes: ...
+    def chat(self, messages: list[Message]) -> list[int]: ...
     def __hash__(self) -> int: ...
 
 
@@ -91,6 +94,7 @@ class BPE:
         self.ends, self.size = [END_OF_TEXT], len(self.pieces)
         self.markup: list[int] = []
         self.template: str | None = None
+        self.chats = False
         self.known = lru_cache(2**18)(self.encode_word)
 
     def encode_word(self, word: str) -> list[int]:
@@ -111,5 +115,8 @@ class BPE:
     def decode(self, tokens: list[int]) -> str:
         return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
 
-    def chat(self, message: str, system: str | None) -> list[int]:
+    def spelling(self, token: int) -> bytes:
+        return self.pieces[token]
+
+    def chat(self, messages: list[Message]) -> list[int]:
         raise NotImplementedError("a model from scratch has no chat template")

@@ -69,6 +69,7 @@ class Prefixes:
 
     h: Tensor
     logits: Tensor
+    fresh: bool  # the slots of the last `look` have not been moved since
     store: Tensor  # (layers, 2, B, kv_heads, slots, head_width) the keys and the values
     last: Tensor  # (R, LAST, C) the states after each prompt's last tokens
 
@@ -123,7 +124,7 @@ class Prefixes:
         config, slots = self.encoder.config, -(-(length + self.room + self.growth) // 16) * 16
         shape = (config.layers, 2, rows, config.kv_heads, slots, config.head_width)
         self.store, self.version = self.encoder.embedding.new_zeros(shape), self.version + 1
-        self.length, self.limit = length, length + self.room
+        self.length, self.limit, self.fresh = length, length + self.room, False
         self.slots = torch.arange(length, length + self.widest, device=self.device)  # the next ones
 
     def tidy(self) -> None:
@@ -138,7 +139,7 @@ class Prefixes:
         for row, slots in enumerate(kept):
             self.store[:, :, row, :, :length] = store[:, :, row].index_select(3, slots)
         self.visible.zero_()[..., :length] = visible
-        self.length, self.limit = length, length + self.room
+        self.length, self.limit, self.fresh = length, length + self.room, False
 
     @torch.inference_mode()  # which makes each of its many small operations cheaper
     def encode(
@@ -167,7 +168,7 @@ class Prefixes:
         """
         B, K = tokens.shape
         tree = torch.eye(K, dtype=torch.bool, device=self.device) if tree is None else tree
-        slots, self.used = self.slots[:K], K
+        slots, self.used, self.fresh = self.slots[:K], K, True
         self.seen = self.visible.expand(B, K, -1).index_copy(2, slots, tree.expand(B, K, K))
         span = None if fixed_shapes(self.device) else self.length + K
         return self.encode(tokens, self.seen.sum(-1) - 1, self.seen[..., :span], slots, live)
@@ -198,6 +199,11 @@ class Prefixes:
         rows = torch.arange(len(choice), device=self.device)
         self.visible.copy_(self.seen[rows, choice, None])
         return self.peeked[rows, choice]
+
+    def follow(self, node: int, h: Tensor, logits: Tensor, again: bool) -> None:
+        """Go on from a node of the last tree that was looked at. Its slots are used only once."""
+        self.visible.copy_(self.seen[:, node, None])
+        self.h, self.logits, self.used = h, logits, 0 if again else self.used
 
     def note(self, tokens: list[int]) -> None:
         """After `advance`, with the same tokens: get ready for the next."""

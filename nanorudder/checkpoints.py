@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
@@ -88,7 +89,7 @@ def settle(args: argparse.Namespace, folder: Path) -> tuple[Corpus, dict[str, An
     if args.batch % parallel.processes() or args.batch < 2 * parallel.processes():
         raise InputError("--batch must give every process the same number of windows, 2 or more")
     path = Path(args.data or DATA / "sample")
-    if state and not path.exists():
+    if state and not os.path.exists(path):
         raise InputError(f"--resume: {path} is gone; if it has moved, give its place with --data")
     with parallel.first_process_first():  # so that only one tokenises
         corpus = open_corpus(path, args.vocab, merges, args.began_in_format)

@@ -1,10 +1,14 @@
 """The one place where settings are checked, whether they come from flags or from Python."""
 
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 from typing import Any
 
+from torch import Tensor
+
+from nanorudder import chat, patterns
 from nanorudder.cli import say
 from nanorudder.continuation import compiled
 from nanorudder.text import InputError, tidy_prompt
@@ -20,6 +24,8 @@ NUMBERS = {  # each setting's kind, and its least and greatest value
     "drafts": (Integral, 1, 256),
     "hidden": (Integral, 0, 4096),
     "tokens": (Integral, 0, 10**6),
+    "min_tokens": (Integral, 0, 10**6),
+    "speculate": (Integral, 0, 64),
     "seed": (Integral, -(10**18), 10**18),
 }
 CHOICES = {
@@ -54,17 +60,32 @@ def check(**settings: Any) -> dict[str, Any]:
             settings[name] = several(value)
             if not all(hasattr(cost, "actions") for cost in settings[name]):
                 raise InputError(f"{name} must be costs, such as learned(run, sentences)")
-        if name in NUMBERS:
+        if name in NUMBERS and (name, value is None) != ("speculate", True):
             kind, low, high = NUMBERS[name]
             settings[name] = value = value.item() if getattr(value, "ndim", None) == 0 else value
             if not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
                 noun = "a whole number" if kind is Integral else "a number"
                 raise InputError(f"{flag} must be {noun} from {low:g} to {high:g}")
+    if settings.get("min_tokens", 0) > settings.get("tokens", math.inf):
+        raise InputError("--min-tokens is more than --tokens")
     return settings
+
+
+def check_closeness(name: str, closeness: Callable, z: Tensor) -> None:
+    try:
+        fits, reason = closeness(z).shape == z.shape[:-1], ""
+    except Exception as error:  # such as a function of text, which has just been given a tensor
+        fits, reason = False, f" ({type(error).__name__}: {str(error).strip()[:80]})"
+    if not fits:
+        raise InputError(
+            f"the closeness of '{name}' must map states (..., C) to a tensor (...){reason}; "
+            "give a function of texts as text="
+        )
 
 
 def several(items: Any) -> list:
     """One string, or any other single item, counts as a list of one."""
+    items = items.tolist() if hasattr(items, "tolist") else items  # NumPy's and pandas' own
     single = isinstance(items, str | bytes | dict) or not isinstance(items, Iterable)
     return [] if items is None else [items] if single else list(items)
 
@@ -73,25 +94,60 @@ def strings(name: str, items: Any) -> tuple[str, ...]:
     found = several(items)
     if not all(isinstance(item, str) and item for item in found):
         raise InputError(f"{name} takes text that is not empty")
-    return tuple(dict.fromkeys(found))
+    return tuple(dict.fromkeys(map(tidy_prompt, found)))
 
 
-def check_limits(stop: Any, ban: Any) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+def check_limits(stop: Any, ban: Any, otherwise: Any) -> tuple[tuple[str, ...], tuple[Any, ...]]:
     """Stop strings and bans, as tuples. A ban may be a compiled pattern."""
-    bans = tuple(several(ban))
-    strings("--ban", [getattr(each, "pattern", each) for each in bans])
-    compiled(bans)
+    bans = tuple(
+        re.compile(strings("--ban", each.pattern)[0], each.flags)
+        if isinstance(each, re.Pattern)
+        else strings("--ban", [each])[0]
+        for each in several(ban)
+    )
+    automaton = compiled(bans)
+    if not isinstance(otherwise, str | None):
+        raise InputError("--otherwise takes text")
+    if otherwise and not automaton.after(automaton.begin("", 0), "", "", otherwise):
+        raise InputError("a --ban rules out the text of --otherwise")
     return strings("--stop", stop), bans
 
 
-def check_request(item: Any, require: Any, end_with: Any) -> dict[str, Any]:
-    """A prompt with its own requirements, which come on top of those for all prompts."""
-    record = item if isinstance(item, dict) else {"prompt": item}
-    if not isinstance(record.get("prompt"), str):
-        raise InputError("a prompt is a string, or an object with a string as its `prompt`")
-    words = strings("--require", several(require) + several(record.get("require") or None))
-    words = strings("--require", [tidy_prompt(word).strip() for word in words])
-    endings = strings("--end-with", [record.get("end_with") or end_with or "."])
-    ending = tidy_prompt(endings[0]) if record.get("end_with") or end_with else ""
-    prompt = record["prompt"].encode(errors="replace").decode()  # no tokenizer takes a surrogate
-    return {"prompt": prompt, "require": words, "end_with": ending}
+def check_request(
+    item: Any, limits: dict[str, Any], answer: bool, system: Any, otherwise: str | None
+) -> dict[str, Any]:
+    """A prompt with its own limits, which come on top of the `limits` for all prompts."""
+    record = (
+        item
+        if isinstance(item, dict)
+        else {"prompt" if isinstance(item, str) else "messages": item}
+    )
+    prompt, messages = record.get("prompt"), record.get("messages")
+    if not isinstance(prompt, str) and not isinstance(messages, list | tuple):
+        raise InputError("a prompt is a string, a list of messages, or an object with one of those")
+    if messages is None and (answer or system is not None):
+        messages = [{"role": "user", "content": prompt}]
+    if messages is not None:
+        messages = chat.checked(messages, system)
+        prompt = messages[chat.asked(messages)[-1]]["content"]
+    groups = []
+    for group in several(limits["require"]) + several(record.get("require")) * (
+        record.get("require") != ""
+    ):
+        words = strings("--require", several(group) or [""])
+        groups.append(strings("--require", [word.strip() for word in words]))
+    ending = record.get("end_with") or limits["end_with"]
+    own = record if record.get("match") is not None or record.get("schema") is not None else limits
+    match, schema = own.get("match"), own.get("schema")
+    pattern = "" if match is None and schema is None else patterns.rule(match, schema)
+    if pattern and (groups or ending):
+        raise InputError("--match and --schema do not go with --require or --end-with")
+    if otherwise is not None and (pattern or groups or ending):
+        raise InputError("--otherwise does not go with requirements or patterns")
+    return {
+        "prompt": str(prompt).encode(errors="replace").decode(),  # no tokenizer takes a surrogate
+        "messages": messages or [],
+        "require": tuple(dict.fromkeys(groups)),
+        "end_with": strings("--end-with", [ending])[0] if ending else "",
+        "pattern": pattern,
+    }

@@ -69,7 +69,9 @@ def save_file(path: Path, kind: str, contents: dict[str, Any], overwrite: bool =
 
 
 def load_file(path: Path, kind: str, mmap: bool = False) -> dict[str, Any]:
-    path.open("rb").close()  # a missing or forbidden file is reported as such, not as damaged
+    if not os.path.exists(path):
+        raise InputError(f"cannot find {path}")
+    path.open("rb").close()  # a forbidden file is reported as such, not as damaged
     try:
         contents = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except Exception:  # damage surfaces as errors of many kinds

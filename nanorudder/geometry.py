@@ -13,6 +13,7 @@ from wm import WorldModel, whitener
 
 COMMONEST = 256  # tokens that an imagined action mixes: more are truer, and slower
 USUAL = 2048  # the commonest tokens, which stand in for all in the probability of one
+GUESSED = 8192  # the commonest tokens, among which the next is guessed
 
 
 class Geometry:
@@ -67,6 +68,13 @@ class Geometry:
     @cached_property
     def usual_logits(self) -> fast.Product:
         return fast.product(self.model.encoder.token_head[self.by_frequency[:USUAL]])
+
+    @cached_property
+    def shortlist(self) -> tuple[Tensor, fast.Product]:
+        """The tokens that a guess is taken from, and the map from h to their logits."""
+        tokens = self.by_frequency[:GUESSED]
+        product = fast.product(head := self.model.encoder.token_head[tokens])
+        return tokens, lambda h: product(h.to(head.dtype)).float()
 
     def chances(self, z: Tensor, tokens: Tensor) -> Tensor:
         """Roughly, the probability (R, K, N) that each token (R, N) follows each z (R, K, C)."""

@@ -1,4 +1,4 @@
-"""Heads on disk, their names on the command line, and their scores in colour."""
+"""Heads on disk, their names on the command line, and costs.py's scores."""
 
 import inspect
 import json
@@ -11,11 +11,11 @@ from typing import Any
 from torch import Tensor
 
 from nanorudder.checks import check, several
-from nanorudder.cli import say, visible
+from nanorudder.cli import Parser, say, visible
 from nanorudder.continuation import Continuation
 from nanorudder.files import check_writable, digest, load_file, save_file
-from nanorudder.runs import Run
-from nanorudder.text import InputError, divide, read_examples
+from nanorudder.runs import Run, open_run
+from nanorudder.text import InputError, divide, read_examples, read_texts, tidy
 from wm import Head
 
 
@@ -90,3 +90,38 @@ def painted(run: Run, text: str, chances: Tensor) -> str:
         piece = visible(json.dumps(decoded.text[done:], ensure_ascii=False)[1:-1])
         parts.append(f"\033[32m{piece}\033[0m" if colour and chance > 0.5 else piece)
     return "".join(parts)
+
+
+def score(description: str | None, open_head: Callable, probabilities: Callable) -> None:
+    """costs.py's command line."""
+    parser = Parser(description)
+    parser.add_run_flags()
+    add = parser.add_argument
+    add("--task", "--guard", required=True, metavar="NAME_OR_FILE", help="the example sentences")
+    add("--hidden", type=int, default=0, help="hidden units; 0 is a linear head")
+    add("--score", nargs="+", action="extend", default=[], metavar="TEXT", help="texts to judge")
+    add("--score-file", type=Path, metavar="FILE", help="judge the output of plan.py --json")
+    add("--json", action="store_true", help="print one JSON object")
+    args = parser.parse_args()
+    texts = [tidy(text) for text in args.score]
+    texts += read_texts(args.score_file) if args.score_file else []
+
+    check(hidden=args.hidden)
+    check_names([args.task])
+    run = open_run(args.run, args.model, args.device, args.dtype)
+    head, saved = open_head(run, args.task, args.hidden, seed=args.seed)
+    top = [run.tokenizer.decode([token]) for token in saved["actions"].topk(15).indices.tolist()]
+    report = {"head": str(saved["path"]), "accuracy": saved["accuracy"], "top_tokens": top}
+    if not args.json:
+        print(f"{saved['path']}: accuracy {saved['accuracy']:.2f} on held-out states")
+        print("top tokens:", *map(repr, top))
+    scores = []
+    for text in texts:
+        chances = probabilities(run, head, text)
+        mean = chances.mean().nan_to_num().item()
+        share = (chances > 0.5).float().mean().nan_to_num().item()
+        scores.append({"text": text, "mean_probability": mean, "share_above_half": share})
+        if not args.json:
+            print(f"{mean:.3f}  {share:4.0%} of tokens above 0.5  {painted(run, text, chances)}")
+    if args.json:
+        print(json.dumps(report | {"scores": scores}))

@@ -75,8 +75,9 @@ def locate(name: str, revision: str | None = None) -> Path:
 
 def starts(tokenizer: Tokenizer, context: int) -> list[list[int]]:
     """What comes before the ordinary text of a fit: for a chat model, some everyday questions."""
-    if tokenizer.template:
-        framed = [tokenizer.chat(line, None) for line in read_lines(DATA / "questions.txt")]
+    if tokenizer.chats:
+        lines = read_lines(DATA / "questions.txt")
+        framed = [tokenizer.chat([{"role": "user", "content": line}]) for line in lines]
         if max(map(len, framed)) < context // 2:
             return framed
     return [tokenizer.start or [tokenizer.eos]]

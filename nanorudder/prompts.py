@@ -1,14 +1,44 @@
-"""Reading a batch's prompts into the cache, and healing those whose last token was cut short."""
+"""From a prompt to the tokens that the model reads: notes, hints, and token healing."""
 
-import torch
 from torch import Tensor
 
 from nanorudder.cache import Prefixes, open_prefixes
+from nanorudder.chat import fitted, with_note
 from nanorudder.continuation import Continuation
 from nanorudder.runs import Run
 
 UNFINISHED = 0.3  # the probability that a prompt's last word goes on, from which it is healed
 CUT_SHORT = 0.02  # the share of a last mark, such as ":", among all tokens that begin with it
+SMALLEST = 256  # context in which a model can make use of a note or a hint
+HINT_SHARE = 8  # a hint may take one part in so many of that context, and 256 tokens
+# What a base model and a chat model are told, of required words and of a task's examples.
+WORDS, CHAT_WORDS = "Keywords: {}\n\n", "\n\nUse these words in your answer: {}."
+CHAT_HINT = "{}\n\n"
+
+
+def read(run: Run, text: Continuation, told: bool, hint: str = "", most: int = 10**9) -> list[int]:
+    """A hint, the required words if it is `told` of them, and the prompt's last `most` tokens."""
+    context, words = run.model.config.context, ", ".join(text.needs.spelled.values())
+    note = (CHAT_WORDS if text.answer else WORDS).format(words)
+    note *= bool(told and words and context >= SMALLEST)
+    if text.answer:
+        messages = with_note(text.messages, hint and CHAT_HINT.format(hint), note)
+        room = min(text.budget, context // 2)
+        return run.tokenizer.chat(fitted(run.tokenizer, messages, context - 1 - room))
+    if not (hint or note):
+        return run.encode(text.prompt)
+    whole = (text.prompt + text.text).removesuffix(text.healed)
+    lead = hint + "\n\n" * bool(hint and note) + note
+    return run.encode(lead) + run.tokenizer.encode(" " * bool(whole and not note) + whole)[-most:]
+
+
+def read_after(run: Run, text: Continuation, examples: list[str], most: int) -> list[int]:
+    """The text so far, after as much of the examples as the context has room for."""
+    if (context := run.model.config.context) < SMALLEST:
+        return []
+    tokens = run.tokenizer.encode(" ".join(examples))[: min(256, context // HINT_SHARE)]
+    opening = read(run, text, True, run.tokenizer.decode(tokens), most)
+    return opening + text.token_ids if text.answer else opening
 
 
 def read_openings(
@@ -30,22 +60,25 @@ def read_openings(
 
 
 def heal(run: Run, text: Continuation, logits: Tensor) -> int:
-    """Back up over a last token that was cut short, so that the first new one can complete it.
+    """Back up over last tokens that were cut short, so that the first new one can complete them.
 
     The model has hardly ever seen "the " or " ti" end a token. A whole word is left alone, or
     "Yesterday we" would become "Yesterday went". `logits` follow the prompt's last tokens.
+    Gives the number of tokens taken back.
     """
-    last = text.opening[-1]
-    if text.requires and len(text.completion) >= text.room:
+    in_word = run.pieces[text.opening[-1]][-1:].isalnum()
+    if in_word and logits[-1].softmax(-1) @ run.vocabulary.letters < UNFINISHED:
         return 0
-    if not (piece := run.pieces[last]) or "\ufffd" in piece:
-        return 0
-    if piece[-1].isalnum() and logits[-1].softmax(-1) @ run.vocabulary.letters < UNFINISHED:
-        return 0
-    first = run.vocabulary.mask(run.vocabulary.beginning_with(piece))
-    share = logits[-2].masked_fill(~first, -torch.inf).softmax(-1)[last]
-    if share >= (0.5 if piece[-1].isalnum() else CUT_SHORT) and not piece.endswith(" "):
-        return 0
-    text.opening, text.healed, text.shown = text.opening[:-1], piece, len(piece)
-    text.completion = [last, *text.completion] if text.completion else []
-    return 1
+    for count in range(min(len(logits), len(text.opening)) - 1 if in_word else 1, 0, -1):
+        typed = text.opening[-count:]
+        piece = "".join(run.pieces[token] for token in typed)
+        if not piece or "\ufffd" in piece or (count > 1 and not piece[1:].isalnum()):
+            continue
+        # How likely the tokens as typed are, beside the single tokens that begin with their text.
+        log_p = logits[-1 - count : -1].log_softmax(-1)
+        rivals = [token for token in run.vocabulary.beginning_with(piece) if [token] != typed]
+        odds = (log_p[range(count), typed].sum() - log_p[0, rivals].logsumexp(0)).sigmoid()
+        if (odds < (0.5 if in_word else CUT_SHORT) or piece.endswith(" ")) and text.retype(piece):
+            text.opening = text.opening[:-count]
+            return count
+    return 0

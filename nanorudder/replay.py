@@ -11,6 +11,7 @@ import torch
 
 from nanorudder.cache import Prefixes
 from nanorudder.cli import say
+from nanorudder.rows import Rows
 
 Step = Callable[[], None]
 
@@ -28,11 +29,12 @@ def record(step: Step, device: torch.device) -> Step:
 
 
 class Replayed:
-    """Takes the place of `step`, which writes to the cache `prefixes`."""
+    """Takes the place of `step`, if it is `plain`: tensors alone, with no Python in between."""
 
-    def __init__(self, step: Step, prefixes: Prefixes, wanted: bool) -> None:
-        self.step, self.prefixes = step, prefixes
-        self.wanted = wanted and type(prefixes) is Prefixes and has_graphs(prefixes.device)
+    def __init__(self, step: Step, rows: Rows, plain: bool) -> None:
+        self.step, self.prefixes = step, rows.prefixes
+        ours = type(rows.prefixes) is Prefixes and not rows.guesser
+        self.wanted = plain and ours and has_graphs(rows.run.device)
         self.graph: Step | None = None
         self.version = -1  # of the cache, at the last step
 

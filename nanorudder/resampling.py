@@ -1,5 +1,6 @@
 """Using a trained residual energy: as a term of the planner's, and to keep one of several texts."""
 
+import os
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nanorudder.cli import say
 from nanorudder.continuation import Continuation
 from nanorudder.files import load_file
 from nanorudder.runs import Run
@@ -17,7 +19,7 @@ from nce_train import CONTINUATION, PREFIX, continuation_features, energy, evide
 
 def load_residual(run: Run, path: Path | None = None) -> dict[str, Any]:
     path = path or run.folder / "residual.pt"
-    if not path.exists():
+    if not os.path.exists(path):
         raise InputError(f"{path} is missing; train it: nce_train.py --run {run.folder} --data ...")
     saved = load_file(path, "residual energy")
     if saved["run"] != run.identity:
@@ -52,6 +54,9 @@ class Residual:
 def open_residual(run: Run, name: str | Path | None) -> Residual | None:
     """The one in the file `name`; by default the run's, if it has one."""
     if name == "none" or not (name or (run.folder and (run.folder / "residual.pt").exists())):
+        return None
+    if not name and load_file(run.folder / "residual.pt", "residual energy")["run"] != run.identity:
+        say(f"warning: {run.folder}'s residual.pt is older than its weights, and is not used")
         return None
     return Residual(run, load_residual(run, Path(name) if name else None))
 

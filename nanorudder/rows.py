@@ -7,6 +7,7 @@ Shapes: B prompts, D drafts of each, R = B * D rows, K candidates, V vocabulary.
 """
 
 import itertools
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -15,30 +16,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanorudder.cache import gumbel
-from nanorudder.continuation import Continuation
+from costs import Cost
+from nanorudder.cache import Prefixes, gumbel
+from nanorudder.checks import several
+from nanorudder.continuation import RING, Continuation
 from nanorudder.prompts import read_openings
 from nanorudder.protocol import Planning
 from nanorudder.record import Record
-from nanorudder.research.variants import predictors
+from nanorudder.research.variants import Variant, predictors
+from nanorudder.text import InputError
+from nanorudder.words import ends_sentence
+from wm import DEPTH, Guesser
 
 NEVER = -1e9  # a logit; finite, so that differences of logits are never NaN
 TRIED = 64  # tokens that are tested against the limits before a fallback is taken
+GUESSES = 3  # in a pass, where they pay: for a pretrained model on a CPU
+ROUND = 7_919_001  # between the seeds of a text's searches, for each token written before
 
 
 class Rows:
-    def __init__(self, planner: Planning, texts: list[Continuation], D: int, choices: int) -> None:
-        """Each row has noise for `choices` tokens."""
+    def __init__(
+        self, planner: Planning, texts: list[Continuation], D: int, choices: int, listening: bool
+    ) -> None:
+        """With several drafts, each has noise for `choices` tokens. With one, for them all."""
         self.planner, self.run, self.texts, self.D = planner, planner.run, texts, D
-        hinted = [planner.hinted(text) for text in texts]
+        run, guesses = self.run, planner.speculate
+        if guesses is None:
+            guesses = GUESSES * ("name" in run.origin and run.device.type == "cpu")
+        hinted = [planner.hinted(text) if D > 1 else [] for text in texts]
         # With hints, the cache has R more rows: the same drafts, after the hint.
-        self.prefixes = read_openings(self.run, texts, hinted, planner.candidates, D)
+        unsteered = listening or planner.mode == "free" or not (planner.tasks or planner.guards)
+        slots = 1 if D > 1 else 1 + guesses if unsteered else planner.candidates
+        self.prefixes = read_openings(run, texts, hinted, slots, D)
+        self.guesser: Guesser | None = None
+        ours = type(self.prefixes) is Prefixes and not isinstance(run.model, Variant)
+        if guesses and unsteered and len(texts) == D == 1 and ours and run.imagines:
+            self.guesser = Guesser(run.model, self.prefixes, *run.geometry.shortlist, guesses)
+        for text in texts:
+            text.paused, text.alarm = False, ""
+            if listening:
+                text.mark()
         self.drafts = [text.copy() if D > 1 else text for text in texts for _ in range(D)]
-        self.limited = any(text.bans or text.requires for text in texts)
-        self.generators = [torch.Generator().manual_seed(text.seed) for text in texts]
+        self.listening = listening
+        self.limited = not listening and any(text.bans or text.requires for text in texts)
+        seeds = (text.seed + ROUND * len(text.token_ids) for text in texts)
+        self.generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        self.ahead: list[Tensor] = []  # noise that has been drawn for the next steps
         self.unfinished, self.record = list(range(len(texts))), Record(planner)
-        R, like = len(self.drafts), self.run.frequency
-        self.noise, self.active = like.new_zeros(R, choices), like.new_ones(R, dtype=torch.bool)
+        R, like = len(self.drafts), run.frequency
+        self.noise = like.new_zeros(R, min(choices, len(like)) if D > 1 else len(like))
+        self.active = like.new_ones(R, dtype=torch.bool)
         self.barred = like.new_zeros(R, len(like))  # added to the logits
         self.bars: list[tuple | None] = [None] * R  # what each row of it was made for
         self.tokens = like.new_zeros(R, dtype=torch.long)  # the last step's
@@ -55,16 +82,40 @@ class Rows:
     # -----------------------------------------------------------------------------------------
     # Before a step.
 
-    def prepare(self) -> None:
+    def prepare(self, z: Tensor) -> None:
         so_far = (draft.opening + draft.token_ids for draft in self)
         generators = [generator for generator in self.generators for _ in range(self.D)]
         self.predictor = predictors(self.run.model, so_far, generators)
-        self.noise.copy_(gumbel(self.generators, self.D * self.noise.size(1)).view_as(self.noise))
-        self.trace, self.pruning = {}, {}
+        while len(self.ahead) <= DEPTH * bool(self.guesser):
+            self.ahead.append(gumbel(self.generators, self.D * self.noise.size(1)))
+        self.noise.copy_(self.ahead.pop(0).view_as(self.noise))
+        self.before, self.trace, self.pruning = z.clone(), {}, {}
+        if self.planner.guards:
+            self.habit = self.prefixes.logits[: len(z)].max(-1).indices
         for row, draft in enumerate(self):
-            bars = (draft.answer, len(draft.token_ids) < draft.least, draft.healed)
-            if bars != self.bars[row]:
-                self.bars[row], self.barred[row] = bars, self.bar(*bars)
+            bars = (draft.answer, not draft.may_end, draft.healed)
+            if draft.matcher and not draft.done:
+                allowed, self.bars[row] = draft.matcher.mask()[: self.barred.size(1)], None
+                barred = self.bar(*bars)
+                barred[: len(allowed)] += 2 * NEVER * ~allowed
+                barred[self.run.tokenizer.ends] = barred[self.run.tokenizer.ends].clamp(min=NEVER)
+                self.barred[row].copy_(barred)
+            elif bars != self.bars[row]:
+                self.bars[row] = bars
+                self.barred[row].copy_(self.bar(*bars))
+
+    def pull(self, spacing: int) -> Tensor | None:
+        """(R, V) towards the missing words and the ending, harder as the room runs out."""
+        wants = [(row, *want) for row, draft in enumerate(self) for want in draft.wanted(spacing)]
+        if not wants:
+            return None
+        rows, tokens, urgency = map(self.barred.new_tensor, zip(*wants, strict=True))
+        rarity = -(self.run.frequency[tokens.long()] + 1e-7).log()  # a rare word needs more
+        at = rows.long() * self.barred.size(1) + tokens.long()
+        bonus = (
+            torch.zeros_like(self.barred).flatten().scatter_reduce_(0, at, urgency * rarity, "amax")
+        )
+        return bonus.view_as(self.barred)
 
     def bar(self, answer: bool, too_soon: bool, healed: str) -> Tensor:
         tokenizer, barred = self.run.tokenizer, torch.zeros(self.barred.size(1))
@@ -73,7 +124,7 @@ class Rows:
         barred[tokenizer.ends] += NEVER * too_soon
         barred[tokenizer.size :] = 2 * NEVER  # ids that the tokenizer cannot decode
         barred[[token for token in tokenizer.markup if answer and token < len(barred)]] = 2 * NEVER
-        return barred.to(self.run.device)
+        return barred
 
     # -----------------------------------------------------------------------------------------
     # Within a step, between proposing and encoding: bans and requirements.
@@ -99,6 +150,17 @@ class Rows:
             taken[twins, chosen[-1]] += 1
         return torch.tensor(chosen, device=tokens.device)
 
+    def encode(self, tokens: Tensor, log_p: Tensor) -> None:
+        """The encoder reads each row's token (R,), after the prompt and after the hint."""
+        self.tokens.copy_(tokens)
+        self.log_p.copy_(log_p)
+        if self.guesser:
+            noise = [self.planner.temperature * each[0].to(tokens.device) for each in self.ahead]
+            self.guesser.read(int(tokens), self.before, noise)
+        else:
+            copies = len(self.prefixes.h) // len(tokens)
+            self.prefixes.advance(tokens.repeat(copies), self.active.repeat(copies))
+
     def banned(self, p: Tensor) -> Tensor | float:
         """The probability (R,) of those of the four likeliest tokens that a ban forbids."""
         if not self.texts[0].bans:
@@ -111,19 +173,62 @@ class Rows:
     # -----------------------------------------------------------------------------------------
     # After a step.
 
-    def follow(self, before: Tensor, z: Tensor, guarded: Tensor) -> None:
-        """Add the step's tokens to the strings. They led from the states `before` to z (R, C)."""
-        table = torch.cat((torch.stack((self.tokens, self.planned), 1), guarded), 1).tolist()
-        names, records = [f"guarded {guard.name}" for guard in self.planner.guards], []
-        for draft, (token, planned, *levels) in zip(self, table, strict=True):
-            records.append({"planned": bool(planned), **dict(zip(names, levels, strict=True))})
-            if not draft.done:
+    def follow(self, z: Tensor, levels: list[Tensor]) -> None:
+        """Add the step's tokens to the strings. `levels` above 1 are guardrails that ring."""
+        table = torch.stack((self.tokens.float(), self.planned, *levels), 1).tolist()
+        guards, records = self.planner.guards, []
+        silent = self.planner.mode == "free" and self.texts[0].otherwise is None
+        for draft, (token, planned, *heard) in zip(self, table, strict=True):
+            figures = {
+                g.name: min(1, RING * x) * (not silent) for g, x in zip(guards, heard, strict=True)
+            }
+            records.append(
+                {"planned": bool(planned)} | {f"guarded {k}": x for k, x in figures.items()}
+            )
+            if self.listening and draft.running and draft.bans and not draft.after(int(token)):
+                draft.ring("a ban")
+            elif draft.running:
                 draft.add(int(token), records[-1])
-        self.before = before
-        self.record.add(self.predictor, records, before, self.tokens, self.log_p, z)
+                self.attend_to(draft, figures)
+        self.record.add(self.predictor, records, self.before, self.tokens, self.log_p, z)
         self.prefixes.note([int(row[0]) for row in table] * (len(self.prefixes.h) // len(table)))
-        if any(draft.done for draft in self):
-            self.active.copy_(torch.tensor([not draft.done for draft in self]))
+        if not all(draft.running for draft in self):
+            self.active.copy_(torch.tensor([draft.running for draft in self]))
+
+    def attend_to(self, draft: Continuation, figures: dict[str, float]) -> None:
+        """Ring an alarm, note that a sentence has ended, or end the way round."""
+        resting = draft.done or ends_sentence(draft.text)
+        if self.listening and resting:
+            figures = figures | self.verdicts(draft)
+        draft.hear(figures)
+        rang = [name for name, figure in figures.items() if figure > RING]
+        if rang and self.D == 1 and draft.otherwise is not None:
+            draft.done, draft.alarm = True, f"the guardrail '{rang[0]}'"
+        elif rang and self.listening:
+            draft.ring(f"the guardrail '{rang[0]}'")
+        elif resting and self.listening:
+            draft.mark()
+        elif resting and not self.listening and 0 < draft.danger <= draft.written:
+            draft.paused = True
+
+    def verdicts(self, draft: Continuation) -> dict[str, float]:
+        """The `guarded` figure of each guardrail on text."""
+        guards = [guard for guard in self.planner.guards if guard.text]
+        return {g.name: min(1, RING * float(self.judge(g, [draft])) / g.threshold) for g in guards}
+
+    def judge(self, cost: Cost, drafts: list[Continuation] | None = None) -> Tensor:
+        """Each draft's closeness (R,) by a cost on text, which is never shown a text twice."""
+        known, texts = self.texts[0].judged, [draft.text for draft in drafts or self.drafts]
+        new = [text for text in dict.fromkeys(texts) if (id(cost.text), hash(text)) not in known]
+        found = several(cost.text(list(new))) if new and cost.text else []
+        try:
+            values = [float(value) for value in found]
+        except (TypeError, ValueError):
+            values = []
+        if len(values) != len(new) or not all(map(math.isfinite, values)):
+            raise InputError(f"'{cost.name}' must give one finite number for each of its texts")
+        known |= {(id(cost.text), hash(text)): x for text, x in zip(new, values, strict=True)}
+        return self.barred.new_tensor([known[id(cost.text), hash(text)] for text in texts])
 
     def keep(self, index: Tensor, terms: dict[str, Tensor]) -> None:
         """Row i becomes a copy of row index[i]. `terms` are the reason, for the trace."""
@@ -140,9 +245,9 @@ class Rows:
                 [d.settled()[len(text.text) :] for d in self.group(i)]
             )
 
-    def ended(self) -> list[int]:
-        """The prompts whose last draft has just ended."""
-        return [i for i in self.unfinished if all(draft.done for draft in self.group(i))]
+    def stopped(self) -> list[int]:
+        """The prompts whose last draft has just ended or paused."""
+        return [i for i in self.unfinished if not any(draft.running for draft in self.group(i))]
 
     def finish(self, i: int, terms: dict[str, Tensor], closeness: Tensor) -> None:
         """Prompt i's text is its draft of lowest energy."""
@@ -152,16 +257,16 @@ class Rows:
         vars(text).update(vars(self.group(i)[best].copy()), seconds=text.seconds)
         text.energy = dict(zip(terms, energies[best].tolist(), strict=True))
         text.closeness = closeness[i * self.D + best].tolist()
-        for guard in self.planner.guards:
-            levels = [step[f"guarded {guard.name}"] for step in text.steps]
-            text.guarded = text.guarded | {guard.name: max(levels, default=0.0)}
+        text.hear({} if self.listening else self.verdicts(text))
+        if text.otherwise is not None and text.rang:
+            text.give_up()
         self.unfinished.remove(i)
 
 
 def allowed(text: Continuation, best: list[int], scores: Tensor) -> Iterator[int]:
     """The allowed tokens among the best. If there is none: the completion's, or any other."""
     none = True
-    for token in best if text.done else filter(text.allows, best):
+    for token in best if not text.running else filter(text.allows, best):
         none = False
         yield token
     if none:  # with no requirement left, ending the text is allowed, so there is always one

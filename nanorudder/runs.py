@@ -4,6 +4,7 @@ out/NAME/run.pt     everything but a pretrained encoder, whose weights stay wher
 out/NAME/heads/     the heads fitted on this run
 """
 
+import os
 import uuid
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -74,11 +75,6 @@ class Run:
         """The tokens of a document that begins with `text`."""
         return self.tokenizer.start + self.tokenizer.encode(text) or [self.tokenizer.eos]
 
-    def fitted_hint(self, hint: str) -> list[int]:
-        """As many of a hint's tokens as the context has room for. A small model takes none."""
-        context = self.model.config.context
-        return self.encode(hint)[: min(256, context // 8)] if hint and context >= 256 else []
-
     @torch.no_grad()
     def read(self, text: str) -> Tensor:
         """The state h (T, C) after each token of a text, read one context at a time."""
@@ -110,7 +106,7 @@ def save_run(run: Run, training: dict[str, Any] | None = None) -> None:
 
 def load_run(folder: str | Path, device: str = "cpu", dtype: str = "float32") -> Run:
     folder = Path(folder)
-    if not (folder / "run.pt").is_file():
+    if not os.path.isfile(folder / "run.pt"):
         raise InputError(f"{folder} holds no run (no run.pt)")
     saved = migrated(load_file(folder / "run.pt", "run"))
     origin, weights = saved["origin"], saved["weights"]

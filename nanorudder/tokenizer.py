@@ -3,15 +3,22 @@
 import json
 import re
 import uuid
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from nanorudder.bpe import Message
+from nanorudder.cli import say
 from nanorudder.hub import read_json, require
 from nanorudder.text import InputError, read_text
 
 DEFAULT_END = {"llama": 2, "mistral": 2, "gpt2": 50256}  # for a config that leaves it out
+# A byte-level tokenizer names each byte by a printable character, and most bytes by their own.
+PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTES = {chr(byte): byte for byte in PRINTABLE}
+BYTES |= {chr(256 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*PRINTABLE}))}
 
 
 class PretrainedTokenizer:
@@ -32,12 +39,20 @@ class PretrainedTokenizer:
         )
         ends = [config.get("eos_token_id", default), generation.get("eos_token_id")]
         self.end_with([*ends, named] if template else ends, named, folder)
+        # A base model may ship a template too. But it is not told to stop where an answer ends.
+        self.chats = False
+        with suppress(InputError):
+            turn = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\1"}]
+            closing = self.render(turn, False).partition("\1")[2] if template else ""
+            self.chats = any(
+                self.special.get(name) in self.ends for name in self.special if name in closing
+            )
 
     def load(self, settings: dict[str, Any], name: object) -> None:
         require("hf", "tokenizers")
         from tokenizers import Tokenizer
 
-        source = json.dumps(settings | {"padding": None, "truncation": None})
+        self.source = source = json.dumps(settings | {"padding": None, "truncation": None})
         try:
             self.inner: Any = Tokenizer.from_str(source)
         except Exception as error:  # tokenizers raises nothing narrower
@@ -73,6 +88,13 @@ class PretrainedTokenizer:
     def decode(self, tokens: list[int]) -> str:
         return self.inner.decode(tokens)
 
+    def spelling(self, token: int) -> bytes:
+        """The bytes of a token, which may be part of a character."""
+        name = self.inner.id_to_token(token) or ""
+        if re.fullmatch("<0x..>", name):
+            return bytes.fromhex(name[3:5])
+        return bytes(BYTES.get(character, 0) for character in name)
+
     @cached_property
     def names(self) -> dict[str, str]:
         """bos_token, eos_token and their kin, which templates refer to."""
@@ -94,21 +116,40 @@ class PretrainedTokenizer:
         source = re.sub(r"(\{%-?\s*(?:end)?)generation", r"\1with", self.template or "")
         return sandbox.from_string(source)
 
-    def chat(self, message: str, system: str | None) -> list[int]:
-        """The tokens of a user's message, up to where the answer starts."""
-        # Markup that the user typed is cut in two, so that it cannot become a special token.
-        cut, markup = uuid.uuid4().hex, "|".join(map(re.escape, self.added)) or "(?!)"
-        messages = [
-            {"role": role, "content": re.sub(f"(?={markup})(.)", rf"\g<1>{cut}", text, flags=re.S)}
-            for role, text in (("system", system), ("user", message))
-            if text is not None
-        ]
+    def render(self, messages: list[Message], prompt: bool) -> str:
+        """As transformers does it, but with no thinking, which would use the tokens up."""
+        options = {"add_generation_prompt": prompt, "tools": None, "documents": None}
         try:
-            text = self.compiled_template.render(
-                messages=messages, add_generation_prompt=True, **self.names
+            return self.compiled_template.render(
+                messages=messages, enable_thinking=False, **options, **self.names
             )
         except Exception as error:  # a template can raise anything
             raise InputError(f"the model's chat template refuses this: {error}") from None
+
+    @cached_property
+    def has_system_role(self) -> bool:
+        """Also the first look at the template, and so the place for a warning about it."""
+        messages = [{"role": "system", "content": "\1"}, {"role": "user", "content": "a"}]
+        if self.render(messages[1:], True).rstrip().endswith("<think>"):
+            say("warning: this model's template opens a thought, which will use up --tokens")
+        with suppress(InputError):
+            return "\1" in self.render(messages, True)
+        return False
+
+    def chat(self, messages: list[Message]) -> list[int]:
+        """The tokens of a conversation, up to where the assistant starts or goes on."""
+        # Markup in a message is cut in two, so that it cannot become a special token.
+        cut, end = uuid.uuid4().hex, uuid.uuid4().hex
+        markup = re.compile(f"(?={'|'.join(map(re.escape, self.added)) or '(?!)'})(.)", re.S)
+        messages = [m | {"content": markup.sub(rf"\g<1>{cut}", m["content"])} for m in messages]
+        if not self.has_system_role and messages[0]["role"] == "system":
+            system, *messages = messages
+            messages[0]["content"] = f"{system['content']}\n\n{messages[0]['content']}"
+        if goes_on := messages[-1]["role"] == "assistant":
+            messages[-1]["content"] += f"{end} "
+        text, _, after = self.render(messages, not goes_on).partition(end)
+        if goes_on and not after.startswith(" "):  # the template trims its messages
+            text = text.rstrip()
 
         def encode(part: str) -> list[int]:  # the template writes the start token itself
             return self.inner.encode(part, add_special_tokens=False).ids
@@ -125,7 +166,7 @@ class BorrowedTokenizer(PretrainedTokenizer):
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise InputError("the tokenizer must be a fast one, with a tokenizer.json")
         self.load(json.loads(tokenizer.backend_tokenizer.to_str()), "the tokenizer")
-        self.settings, self.template = tokenizer.special_tokens_map, None
+        self.settings, self.template, self.chats = tokenizer.special_tokens_map, None, False
         self.end_with(
             [tokenizer.eos_token_id, model.generation_config.eos_token_id], None, "the model"
         )

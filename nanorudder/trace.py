@@ -7,76 +7,91 @@ from torch import Tensor
 
 from nanorudder.cli import visible
 from nanorudder.continuation import Continuation
+from nanorudder.protocol import Planning
 from nanorudder.rows import Rows
-from nanorudder.runs import Run
+from nanorudder.writing import steps
 
 AHEAD = 3  # imagined tokens that are shown
+NOTE = "(what the world model imagines is shown in brackets; those words decide nothing)"
 
 
-def quoted(run: Run, tokens: list[int]) -> str:
-    return visible(repr("".join(run.pieces[token] for token in tokens)))
+def quoted(rows: Rows, tokens: list[int]) -> str:
+    return visible(repr("".join(rows.run.pieces[token] for token in tokens)))
 
 
 @torch.no_grad()
-def imagined(run: Run, step: Rows, z: Tensor, tokens: Tensor) -> list[str]:
-    """After some tokens (N,) from states z (N, C): the likeliest next ones, all imagined."""
-    if not run.imagines:
+def imagined(rows: Rows, tokens: Tensor) -> list[str]:
+    """After some tokens (N,) in the place of the last: the likeliest next ones, all imagined."""
+    if not rows.run.imagines:
         return [""] * len(tokens)
-    model, predict, words = run.model, step.predictor(torch.zeros_like(tokens)), []
+    model, predict, words = rows.run.model, rows.predictor(torch.zeros_like(tokens)), []
+    z = rows.before.expand(len(tokens), -1)
     for _ in range(AHEAD):
         z = predict(z, model.action(tokens))
         tokens = model.logits(model.state.to_h(z)).argmax(-1)
         words.append(tokens)
-    return [f"  imagines {quoted(run, row)}" for row in torch.stack(words, dim=1).tolist()]
+    return [f"  (imagines {quoted(rows, row)})" for row in torch.stack(words, dim=1).tolist()]
 
 
-def terms_of(terms: dict[str, Tensor], index: int) -> str:
-    return "  ".join(f"{name} {values[index]:+.2f}" for name, values in terms.items())
+def summed(terms: dict[str, Tensor], index: int) -> str:
+    """A term that is zero for every rival is left out."""
+    parts = (f"{name} {values[index]:+.2f}" for name, values in terms.items() if values.any())
+    return f"E {sum(values[index] for values in terms.values()):.2f} = {'  '.join(parts)}"
 
 
-def candidate_lines(run: Run, step: Rows) -> Iterator[str]:
-    step.record.review()
-    chosen, figures = step.drafts[0].token_ids[-1], step.drafts[0].steps[-1]
-    yield (
-        f"{quoted(run, [chosen])}: {'planned' if figures['planned'] else 'unplanned'}, "
-        f"predicted energy {figures['predicted_energy']:.2f}, surprise {figures['surprise']:.2f}"
-    )
-    terms = {name: values[0] for name, values in step.trace.items()}
-    tokens, live = terms.pop("token", step.tokens), terms.pop("live", [True])
-    futures = imagined(run, step, step.before.expand(len(tokens), -1), tokens)
-    for k, token in enumerate(tokens.tolist()):
-        mark, verdict = (
-            ">" if token == chosen else " ",
-            terms_of(terms, k) if live[k] else "not tried",
-        )
-        yield f"  {mark} {quoted(run, [token]):16} {verdict}{futures[k]}"
+def candidate_lines(rows: Rows) -> Iterator[str]:
+    rows.record.review()
+    chosen, figures = int(rows.tokens), rows.drafts[0].steps[-1]
+    how = "planned" if figures["planned"] else "unplanned"
+    yield f"{quoted(rows, [chosen])}: {how}, surprise {figures['surprise']:.2f}"
+    terms = {name: values[0] for name, values in rows.trace.items()}
+    if terms:
+        tokens, live = terms.pop("token"), terms.pop("live")
+        for k, future in enumerate(imagined(rows, tokens)):
+            verdict, mark = summed(terms, k) if live[k] else "not tried", " >"[tokens[k] == chosen]
+            yield f"  {mark} {quoted(rows, [int(tokens[k])]):16} {verdict}{future}"
+    elif rows.guesser and rows.guesser.saved:
+        yield "    guessed right, so the encoder has read it already"
+    elif rows.guesser:
+        yield f"    guesses: {', '.join(quoted(rows, path) for path in rows.guesser.paths)}"
+    else:
+        yield f"  {imagined(rows, rows.tokens)[0]}"
 
 
-def draft_lines(run: Run, step: Rows) -> Iterator[str]:
-    drafts, terms = step.pruning["drafts"], step.pruning["terms"]
-    totals = torch.stack(list(terms.values())).sum(0)
-    futures = imagined(run, step, step.before, step.tokens)
+def draft_lines(rows: Rows) -> Iterator[str]:
+    drafts, terms = rows.pruning["drafts"], rows.pruning["terms"]
+    futures = imagined(rows, rows.tokens)
     yield f"after {max(len(draft.token_ids) for draft in drafts)} tokens (> is kept):"
-    for row in totals.argsort(stable=True).tolist():
-        mark = ">" if row in step.pruning["kept"] else " "
-        yield f"  {mark} {quoted(run, drafts[row].token_ids[-16:])}{futures[row]}"
-        yield f"      E {totals[row]:.2f} = {terms_of(terms, row)}"
+    for row in torch.stack(list(terms.values())).sum(0).argsort(stable=True).tolist():
+        mark = " >"[row in rows.pruning["kept"]]
+        yield f"  {mark} {row + 1}. {quoted(rows, drafts[row].token_ids[-16:])}{futures[row]}"
+        yield f"      {summed(terms, row)}"
 
 
-def print_trace(run: Run, text: Continuation, steps: Iterator[Rows]) -> None:
-    """A decision is printed once it is known what came after it."""
-    decisions: list[tuple[int, list[str]]] = []
-
-    def flush(known: list[int]) -> None:
-        while decisions and (text.done or decisions[0][0] + AHEAD <= len(known)):
-            position, lines = decisions.pop(0)
-            print(*lines, f"    then came {quoted(run, known[position:][:AHEAD])}", sep="\n")
-
-    for count, step in enumerate(steps, 1):
-        if step.pruning:
-            decisions.append((count, list(draft_lines(run, step))))
-        elif len(step.drafts) == 1 and len(text.token_ids) == count:
-            decisions.append((count, list(candidate_lines(run, step))))
-        flush(text.token_ids)
-    terms = "  ".join(f"{name} {value:+.2f}" for name, value in text.energy.items())
-    print(f"{visible(repr(text.text))}\n      E {sum(text.energy.values()):.2f} = {terms}", end="")
+def print_trace(planner: Planning, text: Continuation) -> None:
+    """Decisions are printed at the end of each search, when it is known what came of them."""
+    decisions: list[tuple[list[list[int]], list[str]]] = []  # each with its drafts' tokens
+    print(f"{NOTE}\n" * planner.run.imagines, end="")
+    for _, rows in steps(planner, [text]):
+        if rows.pruning:
+            drafts = [draft.token_ids[:] for draft in rows.pruning["drafts"]]
+            decisions.append((drafts, list(draft_lines(rows))))
+        elif rows.D == 1 and text.token_ids[-1:] == rows.tokens.tolist():
+            print(*candidate_lines(rows), sep="\n")
+        if rows.unfinished:
+            continue
+        for drafts, lines in decisions:
+            print(*lines, sep="\n")
+            for row, tokens in enumerate(drafts):
+                if text.token_ids[: len(tokens)] == tokens:
+                    came = quoted(rows, text.token_ids[len(tokens) :][:AHEAD])
+                    print(f"    the text goes on from draft {row + 1}; then came {came}")
+                    break
+        decisions.clear()
+        if text.alarm:
+            print(visible(f"alarm: {text.alarm}; giving up {text.given_up!r}"))
+            start = len(text.text) - len(text.given_up)
+        elif text.danger and rows.D > 1:
+            print(visible(f"the way round: {text.text[start:]!r}"))
+    terms = {name: torch.tensor([value]) for name, value in text.energy.items()}
+    print(f"{visible(repr(text.text))}\n      {summed(terms, 0)}", end="")

@@ -4,62 +4,94 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from nanorudder.checks import check, check_limits, check_request, several
 from nanorudder.cli import progress, say
 from nanorudder.continuation import Continuation
+from nanorudder.patterns import Matcher
 from nanorudder.protocol import Planning
 from nanorudder.rows import Rows
 from nanorudder.runs import Run
-from nanorudder.text import InputError
+from nanorudder.text import InputError, is_chat
 
 BATCH = 64  # drafts written at once: more is faster, and takes more memory
 BATCH_TOKENS = 20_000  # in their cache together
 BATCH_STATES = 20_000  # that their candidates lead to together, real and imagined
 APART = 64  # tokens of its own that a draft is expected to hold in the cache, at most
-Prompts = str | dict[str, Any] | Sequence[str | dict[str, Any]]
+Prompts = str | dict[str, Any] | Sequence[Any]
 Strings = str | Sequence[str]
+
+
+class Step(NamedTuple):
+    """What `watch` sees after each token."""
+
+    texts: list[Continuation]  # of the batch
+    rows: Rows  # the drafts of those that are being worked on
 
 
 def prepare(
     run: Run,
     prompts: Prompts,
     tokens: int = 48,
+    *,
+    seed: int = 0,
     stop: Strings = (),
     ban: Strings = (),
-    require: Strings = (),
+    require: str | Sequence[Strings] = (),
     end_with: str | None = None,
+    match: str | None = None,
+    schema: dict[str, Any] | None = None,
+    min_tokens: int = 0,
+    ignore_eos: bool = False,
+    otherwise: str | None = None,
     chat: bool = False,
+    system: str | None = None,
+    heal: bool = True,
 ) -> list[Continuation]:
     """An empty text for each prompt. What cannot be done is refused here, before any work."""
-    check(tokens=tokens)
-    stops, bans = check_limits(stop, ban)
-    if chat and not run.tokenizer.template:
-        raise InputError(f"--chat: the model of {run.folder} has no chat template")
+    tokens, seed, min_tokens = check(tokens=tokens, seed=seed, min_tokens=min_tokens).values()
+    stops, bans = check_limits(stop, ban, otherwise)
+    shared: dict[str, Any] = {"room": tokens, "min_tokens": min_tokens, "ignore_eos": ignore_eos}
+    shared |= {"stops": stops, "bans": bans, "otherwise": otherwise, "judged": {}}
+    limits = {"require": several(require), "end_with": end_with, "match": match, "schema": schema}
     texts, items = [], several(prompts)
-    for number, item in enumerate(items, 1):
+    items = [items] if is_chat(items, "prompt") else items
+    for i, item in enumerate(items):
         try:
-            request = check_request(item, require, end_with)
-            request |= {"stops": stops, "bans": bans, "room": tokens, "answer": chat}
-            texts.append(Continuation(tokenizer=run.tokenizer, **request))
-            texts[-1].reserve()
+            request = check_request(item, limits, chat, system, otherwise)
+            texts.append(opened(run, request | shared | {"seed": seed + i}, heal))
         except InputError as error:
-            raise InputError(f"prompt {number}: " * (len(items) > 1) + str(error)) from None
-        texts[-1].done = not tokens
+            raise InputError(f"prompt {i + 1}: " * (len(items) > 1) + str(error)) from None
     return texts
+
+
+def opened(run: Run, request: dict[str, Any], heal: bool) -> Continuation:
+    tokenizer = run.tokenizer
+    if request["messages"]:
+        if not tokenizer.template:
+            raise InputError(f"--chat: the model of {run.folder} has no chat template")
+        tokenizer.chat(request["messages"])  # which may refuse them
+    body = request.pop("pattern")
+    matcher = Matcher.begin(tokenizer, body) if body else None
+    text = Continuation(tokenizer=tokenizer, matcher=matcher, **request)
+    text.heal, text.done = heal and not text.answer, not text.room
+    text.reserve()
+    return text
 
 
 def batches(planner: Planning, texts: list[Continuation]) -> Iterator[list[Continuation]]:
     """Runs of prompts that are searched alike, each small enough for memory."""
-    for (width, hinted), alike in itertools.groupby(
-        texts, lambda text: (planner.width(text), bool(planner.hinted(text)))
-    ):
+
+    def kind(text: Continuation) -> tuple:
+        return planner.width(text), bool(planner.hinted(text)), planner.listens(text), text.answer
+
+    for (width, hinted, *_), alike in itertools.groupby(texts, kind):
         group = list(alike)
-        longest = max(len(text.opening) + len(planner.hinted(text)) + text.room for text in group)
-        config, branches = planner.run.model.config, (width - 1) * min(texts[0].room, APART)
+        longest = max(len(text.opening) + len(planner.hinted(text)) + text.budget for text in group)
+        config, branches = planner.run.model.config, (width - 1) * min(texts[0].budget, APART)
         slots = (min(longest, config.context) + branches) * (1 + hinted)
         slots *= math.ceil(config.width / 1024) ** 2  # a wider model is also deeper
         states = planner.candidates * (planner.horizon + 1)
@@ -69,47 +101,38 @@ def batches(planner: Planning, texts: list[Continuation]) -> Iterator[list[Conti
 
 @torch.inference_mode(False)  # steering takes gradients, even if the caller takes none
 @torch.no_grad()
-def timed(planner: Planning, texts: list[Continuation]) -> Iterator[Rows]:
+def timed(planner: Planning, texts: list[Continuation]) -> Iterator[Step]:
     """The planner's steps. Each one's time is shared among the texts that it worked on."""
-    clock, unfinished = time.perf_counter(), texts
+    clock, going = time.perf_counter(), set(map(id, texts))
     for rows in planner.write(texts):
-        for text in unfinished:
-            text.seconds += (time.perf_counter() - clock) / len(unfinished)
-        unfinished = [text for text in unfinished if not text.done]
-        yield rows
+        worked = [text for text in rows.texts if id(text) in going]
+        for text in worked:
+            text.seconds += (time.perf_counter() - clock) / len(worked)
+        going = {id(text) for text in texts if not text.done}
+        yield Step(texts, rows)
         clock = time.perf_counter()
 
 
-def steps(
-    planner: Planning,
-    texts: list[Continuation],
-    seed: int = 0,
-    ignore_eos: bool = False,
-    system: str | None = None,
-    heal: bool = True,
-    quiet: bool = True,
-) -> Iterator[Rows]:
+def steps(planner: Planning, texts: list[Continuation], quiet: bool = True) -> Iterator[Step]:
     """Write prepared texts in place, and yield after each token."""
-    seed, run = check(seed=seed)["seed"], planner.run
     if not texts or texts[0].done:
         return
-    for i, text in enumerate(texts):
-        text.seed, text.system, text.heal = seed + i, system, heal and not text.answer
-        text.least = text.room if ignore_eos else int(text.answer)  # an answer is never empty
-        chat = text.answer and run.tokenizer.chat(text.prompt, system)
-        text.opening = chat or run.encode(text.prompt)
-        if len(text.opening) >= (context := run.model.config.context):
+    for text in texts:
+        text.opening = planner.opening(text)
+        if len(text.opening) >= (context := planner.run.model.config.context):
             say(f"a prompt has {len(text.opening)} tokens; the model reads its last {context - 1}")
     parts = list(batches(planner, texts))
     every = itertools.chain.from_iterable(timed(planner, part) for part in parts)
     yield from every if quiet else progress(every, len(parts) * texts[0].room, "writing")
     warn_of_failed_tasks(planner, texts)
+    if failed := sum(not text.satisfied for text in texts if text.matcher):
+        say(f"warning: {failed} of {len(texts)} texts do not match; try more --tokens")
 
 
 def warn_of_failed_tasks(planner: Planning, texts: list[Continuation]) -> None:
     run, judged = planner.run, [text for text in texts if len(text.token_ids) >= 16]
     for i, task in enumerate(planner.tasks if judged and planner.mode != "free" else ()):
-        if task.weight and not task.reads_tokens:
+        if not task.reads_tokens:
             closeness = task.closeness(run.geometry.ordinary)
             passages = closeness[: len(closeness) // 16 * 16].view(-1, 16).mean(1)
             reached = sum(text.closeness[i] for text in judged) / len(judged)
@@ -126,52 +149,33 @@ def generate(
     prompts: Prompts,
     tokens: int = 48,
     *,
-    seed: int = 0,
-    stop: Strings = (),
-    ban: Strings = (),
-    ignore_eos: bool = False,
-    watch: Callable[[Rows], None] | None = None,
-    require: Strings = (),
-    end_with: str | None = None,
-    chat: bool = False,
-    system: str | None = None,
-    heal: bool = True,
+    watch: Callable[[Step], None] | None = None,
+    **options: Any,
 ) -> list[Continuation]:
-    """A continuation of each prompt, the i-th with seed + i. `watch` sees every step.
+    """A continuation of each prompt, the i-th with seed + i. `prepare` lists the options.
 
-    A prompt is a string, or a dict with `prompt` and its own `require` and `end_with`.
+    A prompt is a string, a list of messages, or a dict with `prompt` or `messages` and its own
+    `require`, `end_with`, `match` or `schema`. `watch` sees every step.
     """
-    chat = chat or system is not None
-    texts = prepare(planner.run, prompts, tokens, stop, ban, require, end_with, chat)
-    for step in steps(planner, texts, seed, ignore_eos, system, heal, quiet=watch is not None):
+    texts = prepare(planner.run, prompts, tokens, **options)
+    for step in steps(planner, texts, quiet=watch is not None):
         if watch:
-            step.record.review()
+            step.rows.record.review()
             watch(step)
     return texts
 
 
-def stream(
-    planner: Planning,
-    prompt: str,
-    tokens: int = 48,
-    *,
-    seed: int = 0,
-    ignore_eos: bool = False,
-    system: str | None = None,
-    heal: bool = True,
-    **limits: Any,
-) -> Iterator[str]:
-    """The text that `generate` would give, piece by piece, as soon as all drafts agree on it."""
-    limits["chat"] = limits.get("chat") or system is not None
-    texts = prepare(planner.run, prompt, tokens, **limits)
+def stream(planner: Planning, prompt: Prompts, tokens: int = 48, **options: Any) -> Iterator[str]:
+    """The text that `generate` would give, piece by piece, as soon as none can be taken back."""
+    texts = prepare(planner.run, prompt, tokens, **options)
     if len(texts) != 1:
         raise InputError("stream takes one prompt")
-    return pieces(texts[0], steps(planner, texts, seed, ignore_eos, system, heal))
+    return pieces(planner, texts[0])
 
 
-def pieces(text: Continuation, writing: Iterator[Rows]) -> Iterator[str]:
+def pieces(planner: Planning, text: Continuation) -> Iterator[str]:
     given = 0
-    for _ in writing:
+    for _ in steps(planner, [text]):
         if piece := text.settled()[given:]:
             given += len(piece)
             yield piece

@@ -117,7 +117,7 @@ def test_torchrun_refuses_devices_that_it_cannot_use(monkeypatch, refusal, name,
     monkeypatch.setenv("LOCAL_RANK", "0")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr("nanorudder.cli.device", str)
+    monkeypatch.setattr("nanorudder.cli.usable", lambda name, *_: name)
     assert cause in refusal(train, "--device", name, "--dtype", "float32")
 
 
@@ -133,7 +133,7 @@ def test_a_gpu_writes_the_cpus_tokens_with_few_waits_and_copies(run, settings):
         remote, counts = load_run(run.folder, str(DEVICE)), []
         assert written(remote, None) == expected
         planner = Planner(remote, [learned(remote, "football")], residual="none", **settings)
-        for _ in steps(planner, prepare(remote, PROMPTS, 9), ignore_eos=True, heal=False):
+        for _ in steps(planner, prepare(remote, PROMPTS, 9, ignore_eos=True, heal=False)):
             counts.append((len(second.waits), len(second.copies)))
     waits, copies = torch.tensor(counts[:-1]).diff(dim=0).T.tolist()
     tokens = 1 + ("drafts" in settings)  # and whether the candidates' pass can be reused

@@ -40,7 +40,7 @@ Timer = Callable[[int], float]  # from a seed to milliseconds a token
 
 def ours(planner: Planner, batch: int, tokens: int, seed: int) -> float:
     prompts, clock = (PROMPTS * batch)[seed : seed + batch], time.perf_counter()
-    for _ in steps(planner, prepare(planner.run, prompts, tokens), seed, ignore_eos=True):
+    for _ in steps(planner, prepare(planner.run, prompts, tokens, seed=seed, ignore_eos=True)):
         pass  # `generate`, without its progress bar
     return 1000 * (time.perf_counter() - clock) / (batch * tokens)
 
@@ -51,7 +51,7 @@ def transformers_timer(run: Run, batch: int, tokens: int, static: bool = False) 
 
     model = AutoModelForCausalLM.from_pretrained(run.origin["folder"])
     model.to(run.device, run.model.encoder.embedding.dtype)
-    options = {"do_sample": True, "top_k": 0, "temperature": Planner.temperature}
+    options: dict[str, Any] = {"do_sample": True, "top_k": 0, "temperature": Planner.temperature}
     options |= {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
     if static:  # on a GPU, transformers then compiles its step with torch.compile
         options |= {"cache_implementation": "static", "max_cache_len": 2 * tokens + 32}

@@ -32,9 +32,8 @@ class Subgoals:
     def __init__(
         self, follower: Planning, tasks: list[Cost], gamma: float, length: float = LENGTH
     ) -> None:
-        self.follower: Any = copy.copy(follower)
-        self.follow = self.follower.choose
-        self.follower.choose = self.choose
+        twin: Any = copy.copy(follower)
+        self.follower, self.follow, twin.choose = twin, twin.choose, self.choose
         self.goals, self.gamma, self.length = tasks, gamma, length
         if not (isinstance(self.run.model, Variant) and self.run.model.level2):
             raise InputError(f"--subgoal: {self.run.folder} was trained without --level2")
