@@ -76,9 +76,13 @@ class Adapter(nn.Module):
         super().__init__()
         self.model, settings = model, model.config.get_text_config()
         vocab, width = self.token_head.shape
+        if self.embedding.is_meta or self.token_head.is_meta:
+            raise InputError("device_map has offloaded the model's embeddings or its token head")
         if self.embedding.size(1) != width:
             raise InputError("the model's embeddings and its token head differ in width")
         context = getattr(settings, "max_position_embeddings", None) or 2048
+        if "longrope" in str(getattr(settings, "rope_parameters", "")):  # its cache goes stale
+            context = settings.rope_parameters["original_max_position_embeddings"]
         self.config = Config(vocab, width, 0, 0, 0, 0, 0, context)  # the blocks are transformers'
         arguments = inspect.signature(model.base_model.forward).parameters
         self.cache_name = "cache" if "cache" in arguments else "past_key_values"  # it was renamed
@@ -96,9 +100,8 @@ class Adapter(nn.Module):
         return self.model.get_output_embeddings().weight.detach()
 
     def logits(self, h: Tensor) -> Tensor:
-        logits = (
-            self.model.get_output_embeddings()(h.to(self.token_head.dtype)).float() * self.scale
-        )
+        head = self.model.get_output_embeddings()
+        logits = head(h.to(self.token_head.dtype)).float() * self.scale
         return self.cap * (logits / self.cap).tanh() if self.cap else logits
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -108,12 +111,20 @@ class Adapter(nn.Module):
     @torch.no_grad()
     def check(self) -> None:
         """Refuse a model that would silently write something else here than in transformers."""
-        tokens = torch.arange(1, 5, device=self.embedding.device)[None]
-        theirs = self.model(tokens, attention_mask=torch.ones_like(tokens)).logits.float()
-        if (self.logits(self(tokens)) - theirs).abs().max() > 0.02 * theirs.abs().max():
-            raise InputError(
-                f"{type(self.model).__name__} makes its logits in a way not known here"
-            )
+        name, rows = type(self.model).__name__, [1, 0, 3, 3]
+        tokens = torch.arange(8, 16, device=self.embedding.device).view(4, 2)
+        try:  # two drafts of two prompts, which are padded, extended and reordered as in a search
+            steps = BorrowedPrefixes(self, [[1, 2, 3, 4, 5], [6, 7]], 2, drafts=2)  # type: ignore[arg-type]
+            steps.append(tokens[:, 0])
+            steps.keep(tokens.new_tensor(rows), rows)
+            steps.peek(tokens)
+            steps.append(tokens[:, 1])
+            full = torch.cat([self.model(tokens.new([w])).logits[:, -1] for w in steps.windows])
+        except Exception as error:  # of many kinds
+            raise InputError(f"{name} is not supported: it fails with {error!r:.100}") from error
+        share = 0.01 if self.token_head.itemsize >= 4 else 0.3  # of how much the four texts differ
+        if not (steps.logits - full).std(-1).mean() <= share * full.std(0).mean():
+            raise InputError(f"{name} is not supported: its steps differ from a full pass")
 
 
 def load_adapter(folder: Path, dtype: torch.dtype, device: str) -> Adapter:
