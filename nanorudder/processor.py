@@ -6,6 +6,7 @@ predictor. A search over drafts needs its own loop, so for that, use `generate`.
 
 import weakref
 from collections.abc import Sequence
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ TEXTS, WINDOW = 48, 48  # of ordinary text: so many from the bundled sample, and
 def run_in_memory(borrowed: Any, its_tokenizer: Any) -> Run:
     """A run with no predictor and no folder: just enough to fit heads on."""
     encoder: Any = Adapter(borrowed)
+    encoder.check()
     tokenizer, device = BorrowedTokenizer(its_tokenizer, borrowed), encoder.embedding.device
     with torch.random.fork_rng(devices=[]):  # the caller's seed stays as it is
         model = WorldModel(encoder)
@@ -49,16 +51,15 @@ def run_in_memory(borrowed: Any, its_tokenizer: Any) -> Run:
 
 class Processor:
     def __init__(self, planner: Planner, model: Any) -> None:
-        self.planner = planner
-        self.seen: list[Tensor] = []  # the state that last entered the token head
+        self.planner, self.head = planner, model.get_output_embeddings()
+        self.seen: list[Tensor] = []  # the state that last entered the token head, until it is used
         self.before: tuple[Tensor, Tensor] | None = None  # the last call's tokens and average
         seen = self.seen
 
         def note(_: Any, inputs: tuple[Tensor]) -> None:
             seen[:] = [inputs[0].detach()[:, -1].clone()] if inputs[0].dim() == 3 else []
 
-        hook = model.get_output_embeddings().register_forward_pre_hook(note)
-        weakref.finalize(self, hook.remove)
+        weakref.finalize(self, self.head.register_forward_pre_hook(note).remove)
 
     def average(self, tokens: Tensor, z: Tensor) -> Tensor:
         """Each row goes on from the one that it extends, if any: beam search reorders them."""
@@ -76,13 +77,20 @@ class Processor:
         run = self.planner.run
         if not (self.planner.tasks or self.planner.guards):
             return scores
+        # `generate` tells a processor neither its model nor its settings, so read its variables.
+        for call in (f.f_locals for f, _ in walk_stack(None) if f.f_code.co_name == "generate"):
+            guided = getattr(call.get("generation_config"), "guidance_scale", None) not in (None, 1)
+            if guided or call.get("generation_mode") == "assisted_generation":
+                raise InputError("cannot steer under guidance_scale, prompt lookup or an assistant")
+            if "generation_mode" in call and call["self"].get_output_embeddings() is not self.head:
+                self.seen.clear()
         if not self.seen or len(self.seen[0]) != len(scores):
             raise InputError("a logits processor steers only the model that it was made for")
-        drafts = Drafts(self.planner, None, run.model.state(self.seen[0].float()))  # type: ignore[arg-type]
+        drafts = Drafts(self.planner, None, run.model.state(self.seen.pop().float()))  # type: ignore[arg-type]
         drafts.average = self.average(input_ids, drafts.z)
         drafts.recent = F.pad(input_ids, (RECENT, 0), value=run.tokenizer.eos)[:, -RECENT:]
         log_q = lean(self.planner, drafts, scores.float().clamp(min=NEVER).log_softmax(-1))
-        return log_q.to(scores).masked_fill(scores.isneginf(), -torch.inf)
+        return log_q.log_softmax(-1).to(scores).masked_fill(scores.isneginf(), -torch.inf)
 
 
 @torch.inference_mode(False)
