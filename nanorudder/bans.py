@@ -8,7 +8,8 @@ an automaton cannot follow, are searched in the ordinary way, within limits.
 
 import re
 import sys
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ else:
 
 MOST_NODES = 200_000  # about one for each character of the patterns, with counts written out
 SEARCHED_CHARACTERS = 10_000  # of prompt and text, for a searched pattern of unbounded length
+MOST_TRIES = 10**8  # in one search, by a cautious count: some tenths of a second at worst
 MATCHED, START = 0, 1  # two nodes
 REPEATS = ("MAX_REPEAT", "MIN_REPEAT", "POSSESSIVE_REPEAT")
 
@@ -35,16 +37,47 @@ class Place(NamedTuple):
     at_join: bool  # the prompt has just ended
 
 
-def parts(tree: Any) -> Iterator[Any]:
-    """Every sub-pattern of a parsed pattern, itself included."""
-    if isinstance(tree, parser.SubPattern):
-        yield tree
-    for child in tree if isinstance(tree, parser.SubPattern | tuple | list) else ():
-        yield from parts(child)
+def parts(value: Any) -> list[Any]:
+    """The outermost sub-patterns in one item of a parsed pattern."""
+    if isinstance(value, tuple | list):
+        return [part for child in value for part in parts(child)]
+    return [value] if isinstance(value, parser.SubPattern) else []
 
 
 def items(tree: Any) -> list[tuple[str, Any]]:
-    return [(str(kind), value) for part in parts(tree) for kind, value in part]
+    inner = [item for _, value in tree for part in parts(value) for item in items(part)]
+    return [(str(kind), value) for kind, value in tree] + inner
+
+
+def tries(tree: Any, then: int, text: str) -> int:
+    """The most ways that `re` tries from one start in `text`, if what follows takes `then`."""
+    for kind, value in reversed(list(tree)):
+        if str(kind) in REPEATS and value[1] > 1:  # the rest is retried for each length of it
+            (low, high, body), inside = value, {kind for kind, _ in items(value[2])}
+            if inside & {"BRANCH", *REPEATS}:
+                return MOST_TRIES + 1
+            run = compiler.compile(parser.SubPattern(tree.state, [(kind, (1, high, body))]), re.S)
+            runs = [text] if "GROUPREF" in inside else (match[0] for match in run.finditer(text))
+            then *= 1 + min(high - low, 1 + max(map(len, runs), default=0))
+        elif str(kind) == "GROUPREF":  # it compares for longer in a text that repeats itself
+            then += len(text) // len(zlib.compress(ascii(text).encode())) // 3
+        elif str(kind).startswith("ASSERT"):  # a look-around is never retried
+            then += tries(value[1], 1, text)
+        elif parts(value):  # a group, a choice, or a part that may be left out
+            skipped = then if str(kind) in REPEATS else 0
+            then = skipped + sum(tries(part, then, text) for part in parts(value))
+    return then
+
+
+@lru_cache(256)  # all the candidates for a token ask the same
+def refuse_if_slow(pattern: re.Pattern, text: str, longest: int = 0) -> None:
+    tree = parser.parse(pattern.pattern, pattern.flags)
+    if longest > SEARCHED_CHARACTERS or (len(text) + 1) * tries(tree, 1, text) > MOST_TRIES:
+        raise InputError(
+            f"--ban: '{pattern.pattern}' could take for ever; with a look-around or a "
+            "back-reference, it may have no choice or repeat inside a repeat, and may reach over "
+            f"{SEARCHED_CHARACTERS:,} characters, or far fewer with several repeats such as .*"
+        )
 
 
 class Bans:
@@ -66,17 +99,9 @@ class Bans:
         if all(kind in plain for kind, _ in items(tree)):
             self.nodes[START][2].append(self.build(tree, MATCHED, pattern.flags))
         else:
-            # A choice inside a repeat, or many repeats, can be retried in ever more ways.
-            loops = [value for kind, value in items(tree) if kind in REPEATS and value[1] > 1]
-            inside = [kind for *_, body in loops for kind, _ in items(body)]
-            if sum(high - low > 8 for low, high, _ in loops) > 3 or {"BRANCH", *REPEATS} & {
-                *inside
-            }:
-                raise InputError(
-                    f"--ban: '{pattern.pattern}' could take for ever; with a look-around or a "
-                    "back-reference, it may have three repeats, and no choice or repeat in them"
-                )
-            self.searched.append((pattern, sum(part.getwidth()[1] for part in parts(tree)) + 1))
+            refuse_if_slow(pattern, "")
+            widths = [part.getwidth()[1] for part in parts([tree, items(tree)])]
+            self.searched.append((pattern, sum(widths) + 1))
         if pattern.search(""):
             raise InputError(f"--ban: '{pattern.pattern}' matches the empty text")
 
@@ -135,14 +160,8 @@ class Bans:
 
     def begin(self, prompt: str, tokens: int) -> Place:
         for pattern, reach in self.searched:
-            if min(reach, len(prompt) + 4 * tokens) > SEARCHED_CHARACTERS:
-                raise InputError(
-                    f"--ban: '{pattern.pattern}' has a look-around or a back-reference and no "
-                    f"longest match, so the prompt and text may have {SEARCHED_CHARACTERS:,} "
-                    "characters, at 4 a token"
-                )
-        prompt_read, _ = self.read(Place(frozenset(), "", False), prompt)
-        return prompt_read._replace(at_join=True)
+            refuse_if_slow(pattern, prompt[-reach:], min(reach, len(prompt) + 4 * tokens))
+        return self.read(Place(frozenset(), "", False), prompt)[0]._replace(at_join=True)
 
     def after(self, place: Place, prompt: str, text: str, piece: str) -> Place | None:
         """The place after one more piece of text, or None if that breaks a ban."""
@@ -150,6 +169,7 @@ class Bans:
         if matched or self.read(place, [""])[1]:
             return None
         for pattern, reach in self.searched:
+            refuse_if_slow(pattern, (prompt + text)[-reach:])
             if found(pattern, prompt[-2 * reach :], (text + piece), reach + len(piece)):
                 return None
         return place
