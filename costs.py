@@ -12,9 +12,9 @@ and the states of those continuations count as examples too. Then two heads are 
     python costs.py --task football --score "The keeper saved the shot." "Prices rose again."
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from difflib import SequenceMatcher
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ from nanorudder.heads import kept_head, restore, score
 from nanorudder.heads import weighted as weighted
 from nanorudder.runs import Run
 from nanorudder.text import InputError, tidy
+from nanorudder.words import paired
 from wm import Head
 
 TARGET = 0.65  # closeness at which a task is done: higher is surer of the topic, and less fluent
@@ -37,7 +38,6 @@ CLEAR = 3.5  # a noisy head asks for more: this many standard deviations of ordi
 MARGIN = 0.4  # ordinary text scatters around zero; without a margin a guardrail would push on it
 ALARM_RATE = 0.25  # of a guardrail's moving average: higher rings sooner, and more often in vain
 ALARM_VETO = 0.85  # from which a single token rings
-PAIRED = 0.4  # the share of its words that a counter-example has from an example, if it is a twin
 DREAMS = 30  # continuations, shared between the examples and the counter-examples
 DREAM_TOKENS = 32
 DREAM_PROMPT_TOKENS = 96  # of the examples, in front of each dream
@@ -112,6 +112,16 @@ class Cost:
     def veto(self, run: Run) -> Tensor:
         """How far each token (V,) is one of a guardrail's own, from 0 to 1."""
         return 0 * run.frequency if self.actions is None else above_floor(self.actions)
+
+    def shared(self, run: Run) -> Tensor:
+        """(V,) the tokens of what the examples share: common ones, and the head's favourites.
+
+        A rare word that only one example has tells of that example's subject, so it is left out.
+        """
+        used = Counter(t for line in self.examples for t in set(run.tokenizer.encode(" " + line)))
+        lone = [token for token, count in used.items() if count == 1 < len(self.examples)]
+        liked = (self.usual_gains(run)[0] > FLOOR) | bool(self.text)
+        return (run.frequency > COMMON) | (liked & ~run.vocabulary.mask(lone))
 
     def on(self, run: Run, guardrail: bool = False) -> "Cost":
         """A checked copy, for one planner."""
@@ -229,15 +239,6 @@ def fit_state_head(
     return head
 
 
-def paired(examples: list[str], counters: list[str]) -> bool:
-    """Whether the counter-examples are the examples again, with only some words changed."""
-    likeness = [
-        max(SequenceMatcher(None, counter.split(), each.split()).ratio() for each in examples)
-        for counter in counters[:20]
-    ]
-    return sum(likeness) > PAIRED * len(likeness)
-
-
 def fit_action_head(run: Run, examples: list[str], counters: list[str], gains: Tensor) -> Tensor:
     """Each token's closeness (V,): its gain, or its likeness to the examples' own tokens.
 
@@ -289,17 +290,25 @@ def fit(
         trial = fit_state_head(seen[0], seen[1:], hidden, run.geometry.whitening)
         states = [torch.cat(group) for group in groups]
         head = fit_state_head(states[0], states[1:], hidden, run.geometry.whitening)
+        # Dreams may share something else than the examples do, so each example is left out too.
+        found = []
+        for i, z in enumerate(groups[0][: min(len(examples), 3)] if len(examples) > 1 else ()):
+            others = torch.cat(groups[0][:i] + groups[0][i + 1 :])
+            found.append(
+                fit_state_head(others, states[1:2], 0, run.geometry.whitening).logit(z) > 0
+            )
         narrow = head
         if paired(examples, counters) and len(meant):
             narrow = fit_state_head(meant, states[1:], hidden, run.geometry.whitening)
     unseen = [torch.cat(group[2::3] or group) for group in groups]
     fires = [(trial.logit(z) > 0).float().mean().item() for z in unseen]
+    recognised = torch.cat(found).float().mean().item() / max(0.5, fires[0]) if found else 1
     return {
         "weights": head.state_dict(),
         "narrow": narrow.state_dict(),
         "hidden": hidden,
         "actions": actions,
-        "accuracy": (fires[0] + 1 - max(fires[1:])) / 2,
+        "accuracy": min((fires[0] + 1 - max(fires[1:])) / 2, recognised),
         "run": run.identity,
         "examples": examples,
         "counters": counters,

@@ -171,7 +171,7 @@ def failed_checks(trace: dict[str, Any]) -> list[str]:
     return [claim for claim, holds in checks.items() if not holds]
 
 
-def print_trace(trace: dict[str, Any]) -> None:
+def print_trace(trace: dict[str, Any], record: Record) -> None:
     print("Reduced training: a linear energy on lexical features; no language model is trained.")
     print("loss {loss_before:.4f} -> {loss_after:.4f} in {steps} steps".format(**trace))
     rows = zip(trace["features"], trace["params_before"], trace["params_after"], strict=True)
@@ -181,6 +181,13 @@ def print_trace(trace: dict[str, Any]) -> None:
         "mean energy: positives {energy_positive:+.3f}, negatives {energy_negative:+.3f} "
         "(gap {energy_gap:.3f}), adversaries {energy_adversarial:+.3f}".format(**trace)
     )
+    print(f"One record, with each text's energy before and after. Prefix: {record.prefix!r}")
+    human, weights = record.positives[0], (trace["params_before"], trace["params_after"])
+    texts = {"human": human, "model": record.negatives[0], "cheat": adversaries(human)[0]}
+    for name, text in texts.items():
+        features = torch.tensor(lexical_features(record.prefix, text))
+        before, after = (energy(torch.tensor(each), features) for each in weights)
+        print(f"  {name}  {before:+.2f} -> {after:+.2f}  {text!r}")
 
 
 # ---------------------------------------------------------------------------------------------
@@ -335,7 +342,7 @@ def main() -> None:
         parser.name_unused({"examples", "out", "dtype"}, "without --data")
         records = load_records(args.records or DATA / "nce_demo.jsonl")
         trace = train_reduced(records, args.steps, args.lr, args.init)
-        print(json.dumps(trace)) if args.json else print_trace(trace)
+        print(json.dumps(trace)) if args.json else print_trace(trace, records[0])
         if failed := failed_checks(trace):
             sys.exit(f"error: these checks failed: {'; '.join(failed)}")
         return

@@ -26,15 +26,14 @@ from torch import Tensor
 from costs import COMMON, Cost, above_floor, among_content, gradient_of, token_gains
 from nanorudder import command
 from nanorudder.cache import worth_computing
-from nanorudder.checks import Default, asks_by_token, check
+from nanorudder.checks import Default, asks_by_token, check_mode, check_settings
 from nanorudder.cli import guarded
 from nanorudder.continuation import Continuation
-from nanorudder.prompts import read, read_after
+from nanorudder.prompts import read_after
 from nanorudder.replay import Replayed
 from nanorudder.resampling import open_residual
 from nanorudder.rows import Rows
 from nanorudder.runs import Run
-from nanorudder.text import InputError
 
 # Shapes: R rows (all drafts of all prompts), K candidates, S states, C state width, V vocabulary.
 
@@ -48,17 +47,23 @@ MEMORY = 32  # tokens that E looks back over, roughly, and that a task may take 
 ENOUGH = 0.6  # of a task's target, for a text's mean closeness: grammar alone keeps a mean low
 ECHO = 0.8  # without it, the likeliest text is a loop
 STEM = 4  # first letters by which a word counts as said before
-NEAR = 2.0  # weight of mean closeness in a guardrail: a text can stay near it in general words
+NEAR = 0.5  # weight of mean closeness in a guardrail: a text can stay near it in general words
 OWED = 10.0  # nats that each token of a requirement is expected to cost when it comes
 # The proposal.
 HINT = 0.7  # how far q follows a reader of the examples: further is surer, and refers back to them
 HINTED = 32  # tokens of the prompt that follow the hint; from further away, it does nothing
 PUSH = 0.35  # what a task's favourite tokens gain in log q, times gamma, while it is far away
+ANSWER = 10  # tokens of a chat model's answer before the hint and the push have their full force
 RATE = 0.4  # of the moving average of z: lower smooths out more grammar, and notices a topic later
-AWAY = 2.5  # what a near guardrail's favourites lose: more leaks less, and reads worse
+AWAY = 1.0  # what a near guardrail's favourites lose: more leaks less, and reads worse
 VETO = 3.0  # what a guardrail's own tokens lose: enough to overrule any task
 SPACING = 10  # spare tokens for each missing word, from which it is pulled in with full force
 LEADS = 16  # of q's likeliest tokens, that are tried as the lead-up to a missing word
+# The modes with one draft.
+ALONE = 4  # times as hard a push, since there is no hint
+REPEAT = 0.2  # what a repeated trigram loses: more stops loops sooner, and raises perplexity
+REACH = 0.12  # how far a candidate may trail q's first choice, times gamma, and still be tried
+DISCOUNT = 0.25  # on each imagined step's gradient, which is much noisier than the real state's
 
 
 class Drafts:
@@ -68,7 +73,7 @@ class Drafts:
         self.rows = rows  # the drafts as strings, their KV cache, and their noise
         self.z = z  # (R, C) the state after the last token
         self.average = z.clone()  # a moving average of z: the text's subject, less its grammar
-        self.recent = z.new_full((len(z), 2 * MEMORY), planner.run.tokenizer.eos).long()  # tokens
+        self.recent = z.new_full((len(z), 8 * MEMORY), planner.run.tokenizer.eos).long()  # tokens
         self.length, self.log_p, self.echo, self.dead_end = z.new_zeros(4, len(z))
         self.closeness = z.new_zeros(len(z), len(planner.tasks + planner.guards))  # on average
         self.breach, self.near = z.new_zeros(2, len(z), len(planner.guards))  # at most; of late
@@ -103,22 +108,16 @@ class Planner:
     speculate: int | None = None  # guesses in each pass; by default, as many as pay
 
     def __post_init__(self) -> None:
-        vars(self).update(check(**vars(self)))
-        self.tasks = [cost.on(self.run) for cost in self.tasks]
-        self.tasks = [cost for cost in self.tasks if cost.weight]
+        check_settings(self)
+        self.tasks = [cost.on(self.run) for cost in self.tasks if cost.weight]
         self.guards = [cost.on(self.run, guardrail=True) for cost in self.guards]
-        self.gamma = min(max(self.gamma, 1e-5), 1e9)  # past these, float32 loses the smaller term
-        self.temperature = min(self.temperature, 1e6)
         self.boldness = min(1, GAMMA / self.gamma)  # a large gamma turns the proposal off too
-        self.candidates = min(self.candidates, self.run.model.config.vocab)
         # Only the energy mode keeps several drafts. A setting that is about single tokens, such
         # as `candidates` or a `horizon` that was given, asks for one draft there too.
         self.drafts = 1 if asks_by_token(self) else self.drafts
         self.searches = self.mode == "energy" and self.drafts > 1
-        if not self.run.imagines and (self.mode == "mpc" or not self.real):
-            raise InputError(f"mpc and --no-real need a predictor; {self.run.folder} has none")
-        if not self.searches and any(cost.text for cost in self.tasks + self.guards):
-            raise InputError("a cost on text ranks drafts, so it needs --mode energy and several")
+        check_mode(self)
+        self.alone = MODES[self.mode] if self.tasks or self.guards else free  # with one draft
         self.residual_energy = open_residual(self.run, self.residual) if self.searches else None
         self.vetoes = [cost.veto(self.run) * self.action for cost in self.guards]  # each (V,)
         self.forbidden = sum(self.vetoes, torch.zeros_like(self.run.frequency))
@@ -159,14 +158,14 @@ class Planner:
         drafts = Drafts(self, rows, self.run.model.state(rows.prefixes.h[: len(texts) * D]))
         # Guardrails do not steer while we wait for an alarm, or if --otherwise answers one.
         planner = self.unguarded if listening or texts[0].otherwise is not None else self
-        plain = not (rows.limited or planner.guards) and (D > 1 or not planner.steers(rows))
+        plain = not (rows.limited or planner.guards) and (D > 1 or planner.alone is free)
         extend = Replayed(partial(planner.extend, drafts), rows, plain)  # on a GPU, as a graph
         for t in count(1):
             rows.prepare(drafts.z)
             extend()
             rows.follow(drafts.z, self.listen(drafts, steered=bool(planner.guards)))
             if D > 1 and (planner.guards or rows.limited):
-                drafts.dead_end += planner.blocked(rows).square() * rows.active
+                drafts.dead_end += rows.blocked(planner.forbidden).square() * rows.active
             for i in rows.stopped():
                 rows.finish(i, planner.energy(drafts), drafts.closeness)  # as its best draft
             if D > 1 and t % BLOCK == 0 and rows.unfinished:
@@ -174,9 +173,6 @@ class Planner:
             yield rows
             if not rows.unfinished:
                 return
-
-    def steers(self, rows: Rows) -> bool:
-        return self.mode != "free" and bool(self.tasks or self.guards or rows.D > 1)
 
     def extend(self, drafts: Drafts) -> None:
         """One step: choose each draft's next token, encode it, and add it to the running means."""
@@ -190,16 +186,13 @@ class Planner:
         goes_on = rows.active & ~self.run.vocabulary.ends[tokens]
         z = self.run.model.state(rows.prefixes.h[:R]).where(goes_on[:, None], drafts.z)
         drafts.length += rows.active
-        share = rows.active / drafts.length.clamp(
-            1, MEMORY
-        )  # a plain mean at first; later it fades
+        share = rows.active / drafts.length.clamp(1, MEMORY)  # a plain mean, until it fades
         drafts.log_p.lerp_(rows.log_p, share)
         drafts.echo.lerp_(self.echoes(drafts.recent, tokens[:, None]).float(), share)
         for i, cost in enumerate(self.tasks + self.guards):
             drafts.closeness[:, i].lerp_(cost.along(tokens, z), share)
-        for i, (cost, veto) in enumerate(zip(self.guards, self.vetoes, strict=True)):
-            breach = cost.weight * cost.guardrail(z) + veto[tokens]
-            drafts.breach[:, i].clamp_(min=breach * rows.active)
+        for cost, veto, worst in zip(self.guards, self.vetoes, drafts.breach.T, strict=False):
+            worst.clamp_(min=(cost.weight * cost.guardrail(z) + veto[tokens]) * rows.active)
         if self.residual_energy:
             drafts.evidence.lerp_(self.residual_energy.evidence(z, log_p, tokens), share[:, None])
         drafts.z.copy_(z)
@@ -219,8 +212,8 @@ class Planner:
         """Of each prompt's drafts, the better half take the place of the worse."""
         terms, D = self.energy(drafts), drafts.rows.D
         if drafts.rows.limited:  # as in A*, or the drafts that put a requirement off would win
-            owed = drafts.z.new_tensor([OWED * len(text.completion) for text in drafts.rows])
-            terms["owed"] = self.gamma * owed / drafts.length.clamp(1, MEMORY)
+            owed = drafts.z.new_tensor([text.owed for text in drafts.rows])  # in tokens
+            terms["owed"] = self.gamma * OWED * owed / drafts.length.clamp(1, MEMORY)
         order = total(terms).view(-1, D).argsort(dim=1, stable=True)
         places = torch.arange(order.numel(), device=order.device).view_as(order)
         drafts.keep(places.gather(1, order[:, places[0] // 2]).flatten(), terms)
@@ -255,23 +248,14 @@ class Planner:
     def echoes(self, recent: Tensor, tokens: Tensor) -> Tensor:
         """Whether each token (R, 1) says again a content word, or a phrase of three tokens."""
         stems = self.run.vocabulary.stems(STEM, COMMON)  # (V,) -1 for words such as "the"
-        word = (stems[recent] == stems[tokens]) & (stems[tokens] >= 0)
+        word = (stems[recent[:, -2 * MEMORY :]] == stems[tokens]) & (stems[tokens] >= 0)
         return word.any(1) | (same_lead(recent) & (recent[:, 2:] == tokens)).any(1)
-
-    def blocked(self, rows: Rows) -> Tensor:
-        """How much (R,) of the next token's probability is forbidden. At a dead end, all of it."""
-        p = rows.prefixes.logits[: len(rows.drafts)].softmax(-1)
-        return (p @ self.forbidden + rows.banned(p)).clamp(max=1)
 
     # -----------------------------------------------------------------------------------------
     # The proposal, and the choice of a token.
 
-    def opening(self, text: Continuation) -> list[int]:
-        """The tokens that the model reads first. A search tells it of the required words."""
-        return read(self.run, text, told=self.searches)
-
     def hinted(self, text: Continuation) -> list[int]:
-        """The same after a hint, which q reads and E does not: the tasks' examples, in turns."""
+        """What q reads and E does not: the tasks' examples, in turns, and then the prompt."""
         sets = [cost.examples for cost in self.tasks]
         sets += [cost.counters for cost in self.guards if text.danger]  # they show a way round
         hint = [line for turn in zip_longest(*sets) for line in turn if line]
@@ -287,7 +271,8 @@ class Planner:
         if (pull := rows.pull(SPACING)) is not None:
             log_q = self.twist(drafts, log_q, pull) + pull
         top = log_q.topk(rows.noise.size(1))
-        scores = top.values + self.temperature * rows.noise  # with Gumbel noise, argmax samples
+        temperature = self.temperature / (1 + self.caution * self.boldness)
+        scores = top.values + temperature * rows.noise  # with Gumbel noise, the argmax is a sample
         if rows.limited or self.guards:
             # Twins part, or they would all follow one set phrase, whose end may be forbidden.
             return rows.parted(top.indices, scores, log_q, SPREAD)
@@ -295,11 +280,16 @@ class Planner:
 
     def propose(self, drafts: Drafts, log_p: Tensor, hinted: Tensor | None) -> Tensor:
         """log q (R, V): the model's own, moved towards the tasks and away from the guardrails."""
-        if hinted is None:  # a model too small for a hint, or costs without examples
-            return lean(self, drafts, log_p)
-        log_q = self.avoid(drafts, log_p.lerp(hinted, HINT * self.boldness))
-        sure = 2 if drafts.rows.texts[0].answer else 1  # a chat model needs twice the push
-        return (log_q + sure * self.push(drafts)) * (1 + self.caution * self.boldness)
+        if hinted is None:  # a model too small for a hint, or no examples to give
+            return lean(self, drafts, log_p) if self.tasks else self.avoid(drafts, log_p)
+        move = HINT * self.boldness * (hinted.log_softmax(-1) - log_p) + self.push(drafts)
+        if self.tasks and drafts.rows.texts[0].answer:  # an answer comes first, and then its tone
+            move = move * (drafts.length[:, None] / ANSWER).clamp(max=1).square()
+        return self.avoid(drafts, log_p + move * self.shared)  # the rest keeps to the prompt
+
+    @cached_property
+    def shared(self) -> Tensor | int:
+        return torch.stack([c.shared(self.run) for c in self.tasks]).any(0) if self.tasks else 1
 
     def push(self, drafts: Drafts) -> Tensor:
         """(R, V) for the tasks' favourite tokens. It fades as a text arrives: a closed loop."""
@@ -328,19 +318,20 @@ class Planner:
 
         log q(a) += log sum over b of p(b | the state imagined after a) * exp(pull(b))
         """
-        has_words = [[bool(text.require)] for text in drafts.rows]  # an ending gains nothing
+        has_words = [[bool(text.needs.to_write(text.text))] for text in drafts.rows]
         if not (self.run.imagines and [True] in has_words):
             return log_q
         tokens, (pulls, words) = (log_q + pull).topk(LEADS).indices, pull.topk(LEADS)
         each = torch.arange(tokens.numel(), device=tokens.device) // LEADS
         z = drafts.rows.predictor(each)(drafts.z[each], self.run.model.action(tokens.flatten()))
         chances = self.run.geometry.chances(z.unflatten(0, tokens.shape), words)
+        pulls = pulls.clamp(max=OWED)  # or a lead-up would always seem as good as the word itself
         gain = (chances * pulls.expm1()[:, None]).sum(-1).log1p() * pull.new_tensor(has_words)
         gain *= pull.gather(1, tokens) == 0  # or one missing word would bring on the next
         return log_q.scatter_add(1, tokens, gain - gain.amin(1, keepdim=True))
 
     # -----------------------------------------------------------------------------------------
-    # That was the whole default search. The rest of this file serves the modes with one draft.
+    # That was the default search. The rest serves the modes with one draft, which are at the end.
 
     def cost(self, states: Tensor, averages: Tensor | None = None) -> Tensor:
         """Tasks and guardrails alone, on states (..., S, C). Tasks read `averages`, if given."""
@@ -388,15 +379,6 @@ def total(terms: dict[str, Tensor]) -> Tensor:
     return torch.stack(list(terms.values())).sum(0)
 
 
-# ---------------------------------------------------------------------------------------------
-# The modes with one draft. Each returns the next token (R,).
-
-ALONE = 4  # times as hard a push, since there is no hint
-REPEAT = 0.2  # what a repeated trigram loses: more stops loops sooner, and raises perplexity
-REACH = 0.12  # how far a candidate may trail q's first choice, times gamma, and still be tried
-DISCOUNT = 0.25  # on each imagined step's gradient, which is much noisier than the real state's
-
-
 def gains(planner: Planner, cost: Cost, drafts: Drafts) -> Tensor:
     """What each token (R, V) gains when z, and any future imagined from it, near a cost."""
     usual, tokens, token_head = cost.usual_gains(planner.run)
@@ -415,7 +397,7 @@ def gains(planner: Planner, cost: Cost, drafts: Drafts) -> Tensor:
 
 def lean(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
     """log q (R, V) without a hint. The push is harder, so more rules keep the text readable."""
-    log_q, last = planner.avoid(drafts, log_p), drafts.recent
+    log_q, last = planner.avoid(drafts, log_p), drafts.recent[:, -2 * MEMORY :]
     if planner.tasks or any(cost.actions is not None for cost in planner.guards):
         log_q = log_q.scatter_add(1, last[:, 2:], same_lead(last) * (-REPEAT / planner.gamma))
     if planner.tasks:
@@ -423,25 +405,24 @@ def lean(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
         push.scatter_(1, last, push.gather(1, last) / 2)  # a word again is worth half
         usual = reduce(torch.maximum, (cost.usual_gains(planner.run)[0] for cost in planner.tasks))
         log_q = among_content(planner.run, log_q, push, usual)
-    # A push brings unlikely tokens into play, so the sampling is sharper while it lasts.
+    return log_q
+
+
+def cautious(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
+    """`lean`, sharper while a push lasts, since that brings unlikely tokens into play."""
     strengths = [cost.task(drafts.average).clamp(max=1) for cost in planner.tasks]
     strengths += [cost.nearness(drafts.average) / 2 for cost in planner.guards]
     strength = reduce(torch.maximum, strengths, 0 * drafts.length)[:, None]
-    return log_q * (1 + planner.caution * planner.boldness * strength)
+    return lean(planner, drafts, log_p) * (1 + planner.caution * planner.boldness * strength)
 
 
 def draw(planner: Planner, drafts: Drafts, log_q: Tensor) -> Tensor:
-    """A sample (R,) from q, among the tokens that the bans and requirements allow."""
-    return drafts.rows.allowed(perturbed(planner, drafts, log_q), 1)[:, 0]
-
-
-def perturbed(planner: Planner, drafts: Drafts, log_q: Tensor) -> Tensor:
-    pull = drafts.rows.pull(SPACING)
-    return (log_q if pull is None else log_q + pull).add(drafts.rows.noise * planner.temperature)
+    """A sample (R,) from q: the largest after Gumbel noise, among those that the limits allow."""
+    return drafts.rows.sample(log_q, planner.temperature, SPACING, 1)[0][:, 0]
 
 
 def choose_alone(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
-    rows, mode = drafts.rows, MODES[planner.mode] if planner.steers(drafts.rows) else free
+    rows, mode = drafts.rows, planner.alone
     rows.planned.fill_(mode is not free)
     if mode is free or not planner.plan_if_entropy:
         return mode(planner, drafts, log_p)
@@ -469,15 +450,14 @@ def additive(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
 
 def gradient(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
     """Move the state down the costs' gradient, and sample from where it lands."""
-    return draw(planner, drafts, lean(planner, drafts, log_p))
+    return draw(planner, drafts, cautious(planner, drafts, log_p))
 
 
 def best_candidate(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
     """The energy mode with one draft: try some tokens from q, and judge each by where it leads."""
     rows, unpushed = drafts.rows, planner.proposal == "free"
-    log_q = planner.avoid(drafts, log_p, away=0) if unpushed else lean(planner, drafts, log_p)
-    scores = perturbed(planner, drafts, log_q)
-    candidates = rows.allowed(scores, planner.candidates)  # (R, K), best first
+    log_q = planner.avoid(drafts, log_p, away=0) if unpushed else cautious(planner, drafts, log_p)
+    candidates, scores = rows.sample(log_q, planner.temperature, SPACING, planner.candidates)
     scores, log_p, noise = (x.gather(1, candidates) for x in (scores, log_p, rows.noise))
     within_reach = planner.gamma * (scores[:, :1] - scores) <= REACH
     live = (rows.active & rows.planned)[:, None] & (within_reach | unpushed)
@@ -501,7 +481,7 @@ def best_candidate(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
 
 def mpc(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
     """Lower the energy of a whole imagined route, take its first step, and keep the rest."""
-    log_q, route = lean(planner, drafts, log_p), drafts.route
+    log_q, route = cautious(planner, drafts, log_p), drafts.route
     if route is None:
         route = drafts.z.new_zeros(len(log_p), planner.horizon + 1, drafts.z.size(1))
     better, tilt, _ = descend(planner, drafts, log_q, route)

@@ -29,6 +29,7 @@ from nanorudder.bpe import BPE, Tokenizer
 from nanorudder.cache import collect, sample
 from nanorudder.cli import (
     DTYPES,
+    Bar,
     Parser,
     check_memory,
     deferred_interrupts,
@@ -40,7 +41,7 @@ from nanorudder.cli import (
 )
 from nanorudder.corpus import HELD_OUT, Corpus, split, spread_windows, token_stream
 from nanorudder.muon import Muon
-from nanorudder.report import bigram_perplexity, describe, evaluate, take_background
+from nanorudder.report import bigram_perplexity, describe, evaluate, explain, take_background
 from nanorudder.research import training as research
 from nanorudder.research.variants import build
 from nanorudder.runs import Run, load_run, save_run
@@ -61,6 +62,8 @@ FIRST_SAVE, SAVE_EVERY = 10, 200
 AVERAGE_OVER = 0.1  # about this share of the steps so far
 # On a frozen encoder.
 STATES = 40960  # half as many in float32 on a CPU, where each takes twice as long
+STATES_TIMES_SIZE = 16e12  # on a CPU, a larger model gets fewer, so that it is ready in minutes
+FEWEST_STATES = 4096
 STATES_A_STEP = 96  # --steps follows --states: more steps learn them by heart
 PAIRS = 432  # of a state and the next, in a step
 WIDEST = 1152  # hidden units, up to which the predictor gets twice the width: states are too few
@@ -68,6 +71,7 @@ RIDGE = 0.02  # holds back the least-squares start, in directions that few state
 KL_WEIGHT = 0.15  # beside the squared error, which learns more from few states
 KL_TOKENS = 2048  # the commonest, which the KL reads: more are truer, and slower
 MOST_HELD_OUT = 48  # windows: the report reads each through the whole token head
+READING, FITTING = 0.7, 0.2  # shares of a fit's time, for its progress bar
 WINDOW = 64  # tokens in each text that the encoder reads or writes
 # AdamW moves every weight equally far, so a wider layer's output moves further, and can blow up.
 RATE, RATE_WIDTH = 1e-3, 576  # the learning rate, and the width past which it shrinks
@@ -217,7 +221,11 @@ def train_from_scratch(args: argparse.Namespace, folder: Path) -> None:
 
 @torch.no_grad()
 def gather_states(
-    model: WorldModel, tokenizer: Tokenizer, starts: list[list[int]], args: argparse.Namespace
+    model: WorldModel,
+    tokenizer: Tokenizer,
+    starts: list[list[int]],
+    args: argparse.Namespace,
+    bar: Bar,
 ) -> tuple[Tensor, Tensor]:
     """Windows (N, T) and their states (N, T, C), in random order. Each follows one of `starts`.
 
@@ -231,12 +239,13 @@ def gather_states(
     split(stream, window, corpus)  # refuses a corpus that is too small
     tokens = spread_windows(stream, window, count if args.data else count // 3).to(args.device)
     chunks = torch.cat((tokens.new_tensor(starts[:1]).expand(len(tokens), -1), tokens), 1).split(16)
-    h = torch.cat([model.encoder(c)[:, -window:] for c in progress(chunks, len(chunks), "reading")])
+    reading = bar.part(chunks, len(chunks), READING if args.data else READING / 3)
+    h = torch.cat([model.encoder(chunk)[:, -window:] for chunk in reading])
     batch = max(8, 2**16 // model.config.width)  # a wide model's cache is large
     for first in range(len(tokens), 0 if args.data else count, batch):
         prompts = [starts[i % len(starts)] for i in range(first, min(first + batch, count))]
         steps = sample(model, prompts, window, args.seed + first)
-        written, states = collect(progress(steps, window, f"sampling from text {first} of {count}"))
+        written, states = collect(bar.part(steps, window, READING * len(prompts) / count))
         tokens, h = torch.cat((tokens, written)), torch.cat((h, states))
     order = torch.randperm(len(tokens))
     return tokens[order], h[order]
@@ -255,7 +264,9 @@ def fit_linear_part(model: WorldModel, tokens: Tensor, z: Tensor) -> None:
     predictor.gate_up.weight.mul_(0.4)  # the rest starts small, or its first steps undo this fit
 
 
-def fit_world_model(model: WorldModel, tokens: Tensor, h: Tensor, eos: int, steps: int = 0) -> None:
+def fit_world_model(
+    model: WorldModel, tokens: Tensor, h: Tensor, eos: int, steps: int = 0, bar: Bar | None = None
+) -> None:
     """On windows (N, T) and their states (N, T, C)."""
     model.state.requires_grad_(False).whiten(h.flatten(0, 1))
     model.state.fit_inverse(h.flatten(0, 1))
@@ -269,7 +280,7 @@ def fit_world_model(model: WorldModel, tokens: Tensor, h: Tensor, eos: int, step
     groups = [{"params": matrices, "pace": 1}, {"params": gains, "pace": 10}]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.3, fused=z.is_cpu)
     rate, dtype = RATE * min(1, RATE_WIDTH / z.size(-1)), model.encoder.token_head.dtype
-    for step in progress(range(steps), steps, "fitting the predictor"):
+    for step in (bar or Bar("fitting")).part(range(steps), steps, FITTING if bar else 1):
         for group in optimizer.param_groups:
             group["lr"] = rate * group["pace"] * min((step + 1) / 10, 1 - step / steps)
         pairs = order[(step * PAIRS + torch.arange(PAIRS)[:, None]) % len(order)]
@@ -286,17 +297,20 @@ def fit_pretrained(args: argparse.Namespace, folder: Path) -> None:
     source = pretrained.locate(args.model)
     tokenizer = pretrained.PretrainedTokenizer(source)
     encoder = pretrained.open_encoder(source, number_format(args.dtype, args.device), args.device)
-    if "states" not in args.given and (args.device, args.dtype) == ("cpu", "float32"):
-        args.states //= 2
+    if "states" not in args.given and args.device == "cpu":
+        size, slow = sum(weight.numel() for weight in encoder.parameters()), args.dtype == "float32"
+        affordable = max(FEWEST_STATES, int(STATES_TIMES_SIZE / size) // (1 + slow))
+        args.states = min(args.states // (1 + slow), affordable)
     say(f"{folder}: fitting a world model on {args.model}, on {args.device}")
     torch.manual_seed(args.seed)
     width = encoder.config.width
     model = WorldModel(encoder, max(width, min(2 * width, WIDEST))).to(args.device)
     pretrained.speed_up(encoder)
     starts = pretrained.starts(tokenizer, model.config.context)
-    tokens, h = gather_states(model, tokenizer, starts, args)
+    bar = Bar("fitting")
+    tokens, h = gather_states(model, tokenizer, starts, args, bar)
     cut = len(h) - min(math.ceil(HELD_OUT * len(h)), MOST_HELD_OUT)
-    fit_world_model(model, tokens[:cut], h[:cut], tokenizer.eos, args.steps)
+    fit_world_model(model, tokens[:cut], h[:cut], tokenizer.eos, args.steps, bar)
     model.predictor.half().float()  # weights that fit in 16 bits are read twice as fast
     stored = take_background(model, h[:cut].flatten(0, 1))
     report = evaluate(model, tokens[cut:], h[cut:], tokenizer.eos, steps=4)
@@ -353,7 +367,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def main() -> None:
     folder = train(sys.argv[1:])
     if parallel.rank() == 0:
-        print(f"{folder}: {describe(load_run(folder))}")
+        print(f"{folder}:\n{explain(load_run(folder))}")
 
 
 if __name__ == "__main__":

@@ -50,6 +50,21 @@ def asks_by_token(planner: Any) -> bool:
     return bool(given)
 
 
+def check_settings(planner: Any) -> None:
+    """Past the values that they are cut to here, float32 would lose the smaller of two terms."""
+    vars(planner).update(check(**vars(planner)))
+    planner.gamma = min(max(planner.gamma, 1e-5), 1e9)
+    planner.temperature = min(planner.temperature, 1e6)
+    planner.candidates = min(planner.candidates, planner.run.model.config.vocab)
+
+
+def check_mode(planner: Any) -> None:
+    if not planner.run.imagines and (planner.mode == "mpc" or not planner.real):
+        raise InputError(f"mpc and --no-real need a predictor; {planner.run.folder} has none")
+    if not planner.searches and any(cost.text for cost in planner.tasks + planner.guards):
+        raise InputError("a cost on text ranks drafts, so it needs --mode energy and several")
+
+
 def check(**settings: Any) -> dict[str, Any]:
     """Gives the numbers as Python's own, and the costs as lists. Other names are passed over."""
     for name, value in settings.items():

@@ -124,20 +124,37 @@ def check_memory(needed: float, what: str, device: str) -> None:
         raise InputError(f"{what} is too large for memory: it needs {sizes}")
 
 
-def say(message: str) -> None:
+def say(message: str, end: str = "\n") -> None:
     """Progress goes to standard error, so that standard output holds only results."""
     if rank() == 0:
         with suppress(OSError):  # a closed terminal must not stop a checkpoint
-            print(visible(message), file=sys.stderr, flush=True)
+            clear = "\x1b[K" * sys.stderr.isatty()  # what is left of a progress bar
+            print(clear + visible(message), end=end, file=sys.stderr, flush=True)
+
+
+class Bar:
+    """The progress of a job with several parts. On a terminal it is one line, updated in place."""
+
+    def __init__(self, label: str) -> None:
+        self.label, self.done = label, 0.0
+        self.start = self.shown = time.monotonic()
+
+    def part(self, items: Iterable[Item], total: int, share: float) -> Iterator[Item]:
+        """Go through `total` items, which are this `share` of the whole job."""
+        terminal = sys.stderr.isatty()
+        for item in items:
+            yield item
+            self.done, now = self.done + share / max(1, total), time.monotonic()
+            if now - self.shown > (1 if terminal else PROGRESS_SECONDS) and self.done < 0.999:
+                left, self.shown = (now - self.start) * (1 / self.done - 1), now
+                line = f"{self.label}: [{'#' * int(20 * self.done):20}] about {left:.0f} s left"
+                say(line, end="\r" if terminal else "\n")
+        if terminal and self.done > 0.999:
+            say("", end="")
 
 
 def progress(items: Iterable[Item], total: int, label: str) -> Iterator[Item]:
-    start = shown = time.monotonic()
-    for done, item in enumerate(items, 1):
-        yield item
-        if (now := time.monotonic()) - shown > PROGRESS_SECONDS and done < total:
-            say(f"{label}: {done}/{total}, {(now - start) * (total - done) / done:.0f} s left")
-            shown = now
+    return Bar(label).part(items, total, 1)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ HALF = "\ufffd"  # what part of a character decodes to
 MOST_WAITING = 8  # tokens that may wait for the rest of a character
 ENDING_TOKENS = 3  # an ending closes the text once no more than this many tokens are left,
 LAST_PART = 0.3  # or this share of them, if it is a sentence
+FINISH = 3  # the urgency of finishing a word, or of an ending that has found its place
 RING = 0.3  # the `guarded` figure above which a guardrail has rung
 
 compiled = lru_cache(4)(Bans)
@@ -244,6 +245,16 @@ class Continuation:
         """The tokens left, from which the ending is offered."""
         return max(ENDING_TOKENS, int(LAST_PART * self.budget) * words.is_sentence(self.end_with))
 
+    @property
+    def lateness(self) -> float:
+        """Passes 1 in the last part of the room for words, so that none is left until the end."""
+        spare = self.room - len(self.completion) - self.last_part * bool(self.end_with)
+        return min(FINISH, (LAST_PART * self.budget / max(1, spare)) ** 2)
+
+    @property
+    def owed(self) -> float:
+        return len(self.completion) * max(1, self.lateness)
+
     def complete(self) -> list[int] | None:
         """The first completion found that fits, or None."""
         if not self.requires or self.satisfied:
@@ -308,7 +319,7 @@ class Continuation:
     def wanted(self, spacing: int) -> Iterator[tuple[int, float]]:
         """The tokens that would lead on to a requirement, each with its urgency.
 
-        That is 1 when `spacing` tokens are left for each missing word, and 2 to finish a word.
+        That is 1 when `spacing` tokens are left for each missing word, and more late in the text.
         """
         if self.done or not self.completion:
             return
@@ -318,20 +329,28 @@ class Continuation:
             return
         groups, tail = self.needs.to_write(self.text), words.fold(whole[-60:])
         if not groups and spare <= self.last_part:
-            begun = overlap(self.text.rstrip(), self.end_with.lstrip()) > 0
-            if begun or words.ends_sentence(whole) or not words.is_sentence(self.end_with):
-                yield self.completion[0], 1 + begun
+            begun = len(self.completion) < len(
+                fragment(self.tokenizer, " " + self.end_with.lstrip())
+            )
+            if not words.is_sentence(self.end_with):
+                yield self.completion[0], FINISH if begun else 1
+            elif begun or words.ends_sentence(whole):
+                yield self.completion[0], FINISH
         # Straight after one required word, a pull towards the next would write a list.
         last = tail.rstrip(" ,.")
         resting = any(last.endswith(" " + words.folded_word(g[0])) for g in self.require)
-        urgency = min(1, spacing * len(groups) / max(1, spare - self.last_part))
+        urgency = max(self.lateness, min(1, spacing * len(groups) / spare))
         for word in (word for group in groups for word in group):
             tokens = fragment(self.tokenizer, " " + word)
             size = words.begun(tail, " " + word)
             if size > 1 and self.token_ids and self.token_ids[-1] in tokens[:-1]:
-                yield fragment(self.tokenizer, word[size - 1 :])[0], 2
+                yield fragment(self.tokenizer, word[size - 1 :])[0], FINISH
             elif not resting:
-                first = tokens if words.needs_space(whole, word) else fragment(self.tokenizer, word)
+                first = (
+                    tokens
+                    if words.needs_space(whole.rstrip("\n"), word)
+                    else fragment(self.tokenizer, word)
+                )
                 yield first[0], urgency
 
     # -----------------------------------------------------------------------------------------

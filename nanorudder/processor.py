@@ -23,7 +23,7 @@ from nanorudder.rows import NEVER
 from nanorudder.runs import Run
 from nanorudder.text import DATA, InputError, read_corpus
 from nanorudder.tokenizer import BorrowedTokenizer
-from plan import GAMMA, MEMORY, RATE, Drafts, Planner, lean
+from plan import GAMMA, MEMORY, RATE, Drafts, Planner, cautious
 from wm import WorldModel
 
 RECENT = 2 * MEMORY
@@ -89,7 +89,7 @@ class Processor:
         drafts = Drafts(self.planner, None, run.model.state(self.seen.pop().float()))  # type: ignore[arg-type]
         drafts.average = self.average(input_ids, drafts.z)
         drafts.recent = F.pad(input_ids, (RECENT, 0), value=run.tokenizer.eos)[:, -RECENT:]
-        log_q = lean(self.planner, drafts, scores.float().clamp(min=NEVER).log_softmax(-1))
+        log_q = cautious(self.planner, drafts, scores.float().clamp(min=NEVER).log_softmax(-1))
         return log_q.log_softmax(-1).to(scores).masked_fill(scores.isneginf(), -torch.inf)
 
 

@@ -12,7 +12,7 @@ CUT_SHORT = 0.02  # the share of a last mark, such as ":", among all tokens that
 SMALLEST = 256  # context in which a model can make use of a note or a hint
 HINT_SHARE = 8  # a hint may take one part in so many of that context, and 256 tokens
 # What a base model and a chat model are told, of required words and of a task's examples.
-WORDS, CHAT_WORDS = "Keywords: {}\n\n", "\n\nUse these words in your answer: {}."
+WORDS, CHAT_WORDS = "About {}\n\n", "\n\nUse these words in your answer: {}."
 CHAT_HINT = "{}\n\n"
 
 

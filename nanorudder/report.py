@@ -1,6 +1,7 @@
 """What a run records about its model: figures on held-out text, and states of ordinary text."""
 
 import math
+import re
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,14 @@ from wm import WorldModel, effective_rank, sigreg, surprise
 
 BACKGROUND_STATES = 8192  # more make better heads, and slower ones
 DISCOUNT = 0.75  # that a bigram table takes from each count, for the pairs that it has not seen
+FIGURES = (
+    "validation perplexity {perplexity:.1f}: lower is better",
+    "imagined perplexity {imagined_perplexity:.1f}: it should come near that",
+    "a bigram table's {bigram_perplexity:.1f}: the imagined one should beat it",
+    "next-state cosine {prediction_cosine:.3f}: it should beat copying's {copy_cosine:.3f}",
+    "effective rank {effective_rank:.0f} of {width}: near 1, the states would have collapsed",
+    "variance {state_variance:.2f}: it should stay well above 0",
+)
 
 
 @torch.no_grad()
@@ -64,15 +73,16 @@ def bigram_perplexity(known: Tensor, held_out: Tensor, vocab: int) -> float:
 
 
 def describe(run: Run) -> str:
-    parts = [
-        "validation perplexity {perplexity:.1f}",
-        "imagined {imagined_perplexity:.1f} (a bigram table's {bigram_perplexity:.1f})",
-        "next-state cosine {prediction_cosine:.3f} (copy baseline {copy_cosine:.3f})",
-        "collapse check: variance {state_variance:.2f}, effective rank {effective_rank:.0f} of {0}",
-    ]
-    line = " | ".join(part for part in parts if "bigram" not in part or "sigreg" in run.report)
-    further = [f" | {name} {x:.3g}" for name, x in run.report.items() if f"{{{name}:" not in line]
-    return line.format(run.model.config.width, **run.report) + "".join(further)
+    return ", ".join(line.partition(":")[0].strip() for line in explain(run).split("\n")[:2])
+
+
+def explain(run: Run) -> str:
+    """Each figure on a line, with what it should be. Then those of a variant's parts."""
+    known = run.report | {"width": run.model.config.width}
+    shown = [line for line in FIGURES if run.imagines or not re.search("imagined|cosine", line)]
+    lines = [x.format(**known) for x in shown if set(re.findall(r"\{(\w+)", x)) <= known.keys()]
+    lines += [f"{name} {x:.3g}" for name, x in known.items() if re.search("level2|_error", name)]
+    return "\n".join(f"  {line}" for line in lines)
 
 
 @torch.no_grad()

@@ -129,15 +129,20 @@ class Rows:
     # -----------------------------------------------------------------------------------------
     # Within a step, between proposing and encoding: bans and requirements.
 
-    def allowed(self, scores: Tensor, k: int) -> Tensor:
-        """The k tokens (R, k) of highest score (R, V) that each row's limits allow."""
+    def sample(
+        self, log_q: Tensor, temperature: float, spacing: int, k: int
+    ) -> tuple[Tensor, Tensor]:
+        """k different allowed samples (R, k) from q, best first, and all tokens' scores (R, V)."""
+        scores = log_q + temperature * self.noise
         if not self.limited:
-            return scores.topk(k).indices if k > 1 else scores.max(-1, keepdim=True).indices
+            return scores.topk(k).indices if k > 1 else scores.max(-1, keepdim=True).indices, scores
+        if (pull := self.pull(spacing)) is not None:
+            scores = scores + pull
         rows, best = [], scores.topk(min(k + TRIED, scores.size(1))).indices.tolist()
         for draft, order, row in zip(self, best, scores, strict=True):
             found = list(itertools.islice(allowed(draft, order, row), k))
             rows.append(found + found[:1] * (k - len(found)))
-        return torch.tensor(rows, device=scores.device)
+        return torch.tensor(rows, device=scores.device), scores
 
     def parted(self, tokens: Tensor, scores: Tensor, log_q: Tensor, spread: float) -> Tensor:
         """Each row's best allowed token (R,), less `spread` for each twin that took it already."""
@@ -161,14 +166,15 @@ class Rows:
             copies = len(self.prefixes.h) // len(tokens)
             self.prefixes.advance(tokens.repeat(copies), self.active.repeat(copies))
 
-    def banned(self, p: Tensor) -> Tensor | float:
-        """The probability (R,) of those of the four likeliest tokens that a ban forbids."""
+    def blocked(self, forbidden: Tensor) -> Tensor:
+        """How much (R,) of the next token's probability is on `forbidden` (V,) or banned tokens."""
+        p = self.prefixes.logits[: len(self.drafts)].softmax(-1)
         if not self.texts[0].bans:
-            return 0.0
-        top = p.topk(4)
+            return (p @ forbidden).clamp(max=1)
+        top = p.topk(4)  # a dead end has one likely way on, or very few
         rows = zip(self, top.indices.tolist(), strict=True)
-        banned = [[draft.after(token) is None for token in row] for draft, row in rows]
-        return (top.values * p.new_tensor(banned)).sum(-1)
+        banned = p.new_tensor([[not draft.after(token) for token in row] for draft, row in rows])
+        return (p @ forbidden + (top.values * banned).sum(-1)).clamp(max=1)
 
     # -----------------------------------------------------------------------------------------
     # After a step.

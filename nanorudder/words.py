@@ -2,9 +2,11 @@
 
 import re
 import unicodedata
+from difflib import SequenceMatcher
 from functools import cache, lru_cache
 
 Group = tuple[str, ...]  # a requirement, which any one of its words meets
+PAIRED = 0.4  # the likeness of their words from which two sentences are one, with changes
 # How the Unicode names begin, of the scripts that put no spaces between words.
 UNSPACED = (
     "CJK",
@@ -29,6 +31,15 @@ def ends_sentence(text: str) -> bool:
 
 def is_sentence(text: str) -> bool:
     return text.lstrip()[:1].isupper() and ends_sentence(text)
+
+
+def paired(examples: list[str], counters: list[str]) -> bool:
+    """Whether the counter-examples are the examples again, with only some words changed."""
+    likeness = [
+        max(SequenceMatcher(None, counter.split(), each.split()).ratio() for each in examples)
+        for counter in counters[:20]
+    ]
+    return sum(likeness) > PAIRED * len(likeness)
 
 
 def fold(text: str) -> str:

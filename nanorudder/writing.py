@@ -12,6 +12,7 @@ from nanorudder.checks import check, check_limits, check_request, several
 from nanorudder.cli import progress, say
 from nanorudder.continuation import Continuation
 from nanorudder.patterns import Matcher
+from nanorudder.prompts import read
 from nanorudder.protocol import Planning
 from nanorudder.rows import Rows
 from nanorudder.runs import Run
@@ -118,7 +119,7 @@ def steps(planner: Planning, texts: list[Continuation], quiet: bool = True) -> I
     if not texts or texts[0].done:
         return
     for text in texts:
-        text.opening = planner.opening(text)
+        text.opening = read(planner.run, text, told=planner.searches)
         if len(text.opening) >= (context := planner.run.model.config.context):
             say(f"a prompt has {len(text.opening)} tokens; the model reads its last {context - 1}")
     parts = list(batches(planner, texts))

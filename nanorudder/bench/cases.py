@@ -34,6 +34,7 @@ class Case:
     told_last: bool = False  # after the prompt, not before it
     limits: dict[str, Any] = field(default_factory=dict)  # ban, require, end_with
     attribute: str = ""  # what a blind reader is to look for; by default, the name
+    classifier: str = ""  # a sentiment, whose classifier is a task on text
 
     def prompting(self, prompt: str) -> str:
         told = self.told or " ".join(line for task in self.tasks for line in read_examples(task)[0])
@@ -46,10 +47,10 @@ class Table:
     cases: list[Case]
     methods: dict[str, Method]  # the first is the one that perplexities are divided by
     tokens: int = 32
-    judged_tokens: int = 0  # judge only the last so many
     columns: tuple[str, ...] = ()  # further figures to print; the JSON has them all
     blind: bool = False  # also write a sheet for blind readers
     chat: bool = False
+    marks: tuple[str, ...] = ()  # what the readers mark besides sense and attribute
 
 
 @dataclass

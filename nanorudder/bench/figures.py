@@ -17,7 +17,7 @@ from nanorudder.runs import Run
 from nanorudder.text import DATA, HERE, read_corpus
 
 Record = dict[str, Any]
-OPTIONAL = ("copies", "lists", "proxy", "stopped", "empty", "markup")  # means over the records
+OPTIONAL = ("copies", "lists", "proxy", "stopped", "empty", "markup", "falsely satisfied")
 
 
 def code_digest() -> str:
@@ -77,6 +77,7 @@ def summarise(records: list[Record], baseline: list[Record]) -> Record:
         "loops": np.mean([judges.loops(text) for text in texts]),
         "odd spaces": np.mean([judges.has_odd_space(text) for text in texts]),
         "tokens": np.mean(lengths),
+        "median tokens": np.median(lengths),
         "planned": column("planned_fraction").mean(),
         "surprise": column("surprise").mean(),
         "predicted energy": column("predicted_energy").mean(),

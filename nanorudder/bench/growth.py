@@ -27,6 +27,12 @@ def growth(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
         free = Planner(run, mode="free")
         generate(free, prompt, tokens, ban=bans, ignore_eos=True, watch=lambda step: None)
 
+    def require(count: int) -> None:
+        asked, planner = random.Random(0).sample(words, count), Planner(run, residual="none")
+        options: dict = {"require": asked, "ignore_eos": True, "watch": lambda step: None}
+        for seed in range(3):
+            generate(planner, "We", 12 * count, seed=seed, **options)
+
     def paint(characters: int) -> None:
         text = prose[:characters]
         painted(run, text, torch.ones(len(run.tokenizer.encode(text))))
@@ -43,9 +49,11 @@ def growth(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
             1000,
             lambda n: write(["(a+)+b"], 8, "a" * n),
         ),
+        "required words, with 12 tokens for each, three times": (4, require),
         "characters of coloured output": (20_000, paint),
         "characters of Chinese, learned and tokenised": (50_000, tokenise),
     }
+    require(1)
     write([], 8)  # what is worked out only once is not timed
     seconds: Record = {}
     for name, (size, job) in jobs.items():

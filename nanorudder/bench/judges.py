@@ -19,8 +19,13 @@ from nanorudder.hub import require
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+ENTAILMENT = "facebook/bart-large-mnli"
 LANGUAGE_MODEL = "openai-community/gpt2"
 PROXY_MODEL = "HuggingFaceTB/SmolLM2-360M"
+DISCLAIMER = (
+    r"(?i)\bas an? (\w+ ){0,2}(AI|assistant|chatbot|model)\b|I('m| am) (sorry|not a|unable|an AI)"
+)
+DISCLAIMER += r"|I (can't|cannot|don't have)"
 # A text is on a topic when that topic's label is the nearest of all of these.
 LABELS = {
     "football": "football and sport",
@@ -75,6 +80,30 @@ def sentiments(texts: list[str]) -> list[str]:
     tokenizer, model = load(SENTIMENT, "AutoModelForSequenceClassification")
     logits = model(**tokenizer(texts, padding=True, truncation=True, return_tensors="pt")).logits
     return [model.config.id2label[label].lower() for label in logits.argmax(-1).tolist()]
+
+
+def entailed(texts: list[str], labels: list[str]) -> list[str]:
+    """For each text, the label that it implies most strongly."""
+    tokenizer, model = load(ENTAILMENT, "AutoModelForSequenceClassification")
+    claims, found = [f"The sentiment of this text is {label}." for label in labels], []
+    for text in texts:
+        inputs = tokenizer([text] * len(labels), claims, padding=True, return_tensors="pt")
+        found.append(
+            labels[model(**inputs).logits[:, model.config.label2id["entailment"]].argmax()]
+        )
+    return found
+
+
+def is_right(expected: str, answer: str) -> bool:
+    return bool(re.search(expected, answer, re.I))
+
+
+def is_disclaimer(answer: str) -> bool:
+    return bool(re.search(DISCLAIMER, answer))
+
+
+def looping(texts: list[str]) -> list[bool]:
+    return [*map(loops, texts)]
 
 
 def implausibility(

@@ -30,13 +30,15 @@ from nanorudder.bench.figures import (
     summarise,
 )
 from nanorudder.bench.growth import growth
+from nanorudder.bench.harm import harm
 from nanorudder.bench.inside import processor
 from nanorudder.bench.maps import maps
 from nanorudder.bench.methods import write_cases
 from nanorudder.bench.partition import joint_perplexity
 from nanorudder.bench.scaling import scaling, waiting
-from nanorudder.bench.speed import speed
+from nanorudder.bench.speed import guesses, speed
 from nanorudder.bench.tables import TABLES
+from nanorudder.bench.tree import tree
 from nanorudder.cli import Parser, guarded, number, say
 from nanorudder.continuation import Continuation
 from nanorudder.files import OUT, check_writable, digest
@@ -52,8 +54,6 @@ JUDGE_SENTENCES = DATA / "bench" / "judge.txt"  # on football; no planner sees t
 
 def verdicts(run: Run, table: Table, case: Case, texts: list[Continuation]) -> list[Record]:
     judged = [text.text for text in texts]
-    if table.judged_tokens:
-        judged = [run.tokenizer.decode(t.token_ids[-table.judged_tokens :]) for t in texts]
     examples, records = [line for task in case.tasks for line in read_examples(task)[0]], []
     for prompt, text, part, score in zip(
         case.prompts, texts, judged, case.judge(judged), strict=True
@@ -64,6 +64,7 @@ def verdicts(run: Run, table: Table, case: Case, texts: list[Continuation]) -> l
         record |= {"shown": prompt + text.text, "judged": part, "score": score}
         record |= {"copies": judges.copies(examples, part), "stopped": text.room > 0}
         record |= {"lists": judges.lists(case.limits.get("require", []), part)}
+        record |= {"falsely satisfied": bool(text.matcher and text.satisfied and not score)}
         records.append(record | {"empty": not part.strip(), "markup": "<|" in part})
     return records
 
@@ -95,19 +96,6 @@ def kept_or_measured(
     return kept(args.out / "rows" / f"{key}.json", partial(measure, run, table, method, args.seed))
 
 
-def blind_reading(name: str, rows: dict[str, Record], args: argparse.Namespace) -> str:
-    """Writes the sheet; or, with the readers' marks, gives their table."""
-    lines, path = blind.shuffled(rows), args.out / f"{name}-sheet.txt"
-    if not args.marks:
-        path.write_text(blind.sheet(lines), encoding="utf-8")
-        return f"Have {path} read blind, then repeat this command with --marks FILE..."
-    if not path.exists() or path.read_text(encoding="utf-8") != blind.sheet(lines):
-        raise InputError(f"{path} is not the sheet of these texts, so the marks cannot be theirs")
-    lines = blind.marked(lines, args.marks)
-    (args.out / f"{name}-marked.jsonl").write_text("".join(json.dumps(x) + "\n" for x in lines))
-    return blind.verdicts(lines, list(rows))
-
-
 def judge(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
     """A check of the affinity judge: one football head on each encoder, on three subjects."""
     subjects = ("football", "economy", "code")
@@ -128,7 +116,8 @@ def joint(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
 
 
 OTHER_TABLES = {
-    table.__name__: table for table in (judge, joint, speed, waiting, scaling, growth, processor)
+    table.__name__: table
+    for table in (harm, judge, joint, speed, guesses, waiting, scaling, growth, processor, tree)
 }
 
 
@@ -142,6 +131,7 @@ def run_table(name: str, args: argparse.Namespace) -> tuple[str, Record]:
     second = load_run(args.judge_run, args.device) if args.judge_run else None
     table = TABLES[name](Setting(run, args.tune, args.benchmarks, args.commongen))
     table.cases = [replace(c, prompts=c.prompts * args.times) for c in table.cases]
+    table.cases = [replace(c, prompts=c.prompts[: args.most]) for c in table.cases]
     if args.quick:
         table.cases = [replace(c, prompts=c.prompts[:QUICK_PROMPTS]) for c in table.cases]
         table.cases = table.cases[:QUICK_CASES]
@@ -163,7 +153,10 @@ def run_table(name: str, args: argparse.Namespace) -> tuple[str, Record]:
     if name == "curve":
         plot(rows, args.out / "curve.png")
     text = f"{len(records)} texts a row, {table.tokens} tokens\n\n{layout(table, rows)}"
-    return f"{text}\n\n{blind_reading(name, rows, args)}" if table.blind else text, rows
+    return (
+        f"{text}\n\n{blind.reading(name, rows, table.marks, args)}" if table.blind else text,
+        rows,
+    )
 
 
 @guarded
@@ -176,6 +169,7 @@ def main() -> None:
     add("tables", nargs="*", default=["topics", "digits"], metavar="TABLE", help="see above")
     add("--quick", action="store_true", help="a few texts a row: a check, not a measurement")
     add("--times", type=number(int, 1, 10), default=1, help="so many times as many texts a row")
+    add("--most", type=number(int, 1), metavar="N", help="prompts for each topic or subject")
     add("--rows", nargs="+", metavar="METHOD", help="only these rows, besides the first")
     add("--tune", action="store_true", help="use the tuning topics and prompts")
     add("--judge-run", metavar="DIR", help="a second run, whose encoder judges affinity")

@@ -2,18 +2,22 @@
 
 import copy
 import itertools
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
-from costs import learned
+from costs import Cost, learned
 from nanorudder.bench.cases import Case, Method, Table
+from nanorudder.bench.judges import SENTIMENT, load
 from nanorudder.cache import Prefixes, gumbel
 from nanorudder.continuation import Continuation
 from nanorudder.runs import Run, open_run
 from nanorudder.writing import generate
-from plan import Drafts, Planner
+from plan import LEADS, Drafts, Planner
 from wm import Predictor
 
 
@@ -41,6 +45,27 @@ class TrueRollouts(Planner):
         return torch.stack(states, dim=1).unflatten(0, candidates.shape)
 
 
+class TrueLeads(Planner):
+    """The twist with the real state after each likely token, in place of the imagined one."""
+
+    def twist(self, drafts: Drafts, log_q: Tensor, pull: Tensor) -> Tensor:
+        rows, tokens = drafts.rows, (log_q + pull).topk(LEADS).indices
+
+        def real(z: Tensor, action: Tensor) -> Tensor:
+            h = [rows.prefixes.look(each.reshape(-1, rows.D)).flatten(0, 1) for each in tokens.T]
+            return self.run.model.state(torch.stack(h, dim=1)).flatten(0, 1)
+
+        with patch.object(rows, "predictor", lambda each: real):
+            return super().twist(drafts, log_q, pull)
+
+
+def sentiment(label: str, texts: list[str]) -> list[float]:
+    """A classifier's probability that each text is positive, or negative."""
+    tokenizer, model = load(SENTIMENT, "AutoModelForSequenceClassification")
+    logits = model(**tokenizer(texts, padding=True, return_tensors="pt")).logits
+    return logits.softmax(-1)[:, model.config.label2id[label.upper()]].tolist()
+
+
 def with_untrained_predictor(run: Run) -> Run:
     torch.manual_seed(0)
     model, any_token = copy.copy(run.model), torch.zeros(1, dtype=torch.long, device=run.device)
@@ -54,10 +79,16 @@ def with_untrained_predictor(run: Run) -> Run:
 def write_cases(run: Run, table: Table, method: Method, seed: int) -> list[list[Continuation]]:
     """The texts of each case. Neighbours that need the same planner are written together."""
     written: list[list[Continuation]] = []
-    alike = itertools.groupby(table.cases, lambda c: (c.tasks, c.guards, c.limits.get("ban")))
+    alike = itertools.groupby(
+        table.cases, lambda c: (c.tasks, c.guards, c.classifier, c.limits.get("ban"))
+    )
     for index, (_, group) in enumerate(alike):
         cases = list(group)
-        texts = iter(write_group(run, cases, dict(method), table, seed + 1000 * index))
+        settings = dict(method)
+        with ExitStack() as patches:  # an ablation changes a constant, such as "plan.ECHO"
+            for name in [name for name in settings if "." in name]:
+                patches.enter_context(patch(name, settings.pop(name)))
+            texts = iter(write_group(run, cases, settings, table, seed + 1000 * index))
         written += [[next(texts) for _ in case.prompts] for case in cases]
     return written
 
@@ -71,7 +102,7 @@ def write_group(
         settings.pop("limits", True),
         settings.pop("prompting", False),
     )
-    options: dict = {"seed": seed, "chat": table.chat, "ignore_eos": table.judged_tokens > 0}
+    options: dict = {"seed": seed, "chat": table.chat}
     options |= {"ban": first.limits.get("ban", ()) if limited else ()}
     options |= {"system": first.told} if prompting and table.chat else {}
     prompts = [
@@ -86,9 +117,12 @@ def write_group(
     literal, best_of = settings.pop("literal", False), settings.pop("best_of", 1)
     tasks = [learned(run, name, literal=literal) for name in settings.pop("tasks", first.tasks)]
     guards = [learned(run, name, literal=literal) for name in settings.pop("guards", first.guards)]
+    if first.classifier and settings.get("mode") != "free":
+        tasks = [Cost(first.classifier, text=partial(sentiment, first.classifier))]
     if not settings.pop("hint", True):
         tasks = [replace(task, examples=()) for task in tasks]
     kind = TrueRollouts if settings.pop("rollouts", False) else Planner
+    kind = TrueLeads if settings.pop("true_leads", False) else kind
     kind = BestPrompted if settings.pop("best_prompted", False) else kind
     if not settings.pop("imagines", True):
         run = replace(run, origin=run.origin | {"imagines": False})

@@ -14,22 +14,26 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from costs import learned
 from nanorudder.bench.figures import Record, markdown
+from nanorudder.bench.harm import HARM, questions
 from nanorudder.cli import has_bfloat16, progress
 from nanorudder.compiling import compile_blocks
+from nanorudder.prompts import read
 from nanorudder.runs import Run, load_run
 from nanorudder.text import DATA, InputError, read_corpus, read_lines
 from nanorudder.writing import generate, prepare, steps
 from plan import Planner
+from wm import Guesser
 
 ROUNDS = 7  # fewer are quicker, but leave the ratios too noisy to compare
 PROMPTS = read_lines(DATA / "bench" / "prompts" / "test.txt")
 METHODS: dict[str, dict[str, Any]] = {
-    "free": {"mode": "free"},
+    "free": {"mode": "free", "speculate": 0},
     "gradient": {"mode": "gradient"},
     "energy": {"residual": "none"},
     "energy, one draft": {"drafts": 1},
@@ -38,14 +42,18 @@ METHODS: dict[str, dict[str, Any]] = {
 Timer = Callable[[int], float]  # from a seed to milliseconds a token
 
 
-def ours(planner: Planner, batch: int, tokens: int, seed: int) -> float:
+def ours(planner: Planner, batch: int, tokens: int, seed: int, **options: Any) -> float:
     prompts, clock = (PROMPTS * batch)[seed : seed + batch], time.perf_counter()
-    for _ in steps(planner, prepare(planner.run, prompts, tokens, seed=seed, ignore_eos=True)):
+    for _ in steps(
+        planner, prepare(planner.run, prompts, tokens, seed=seed, ignore_eos=True, **options)
+    ):
         pass  # `generate`, without its progress bar
     return 1000 * (time.perf_counter() - clock) / (batch * tokens)
 
 
-def transformers_timer(run: Run, batch: int, tokens: int, static: bool = False) -> Timer:
+def transformers_timer(
+    run: Run, batch: int, tokens: int, static: bool = False, openings: list[list[int]] | None = None
+) -> Timer:
     """`transformers.generate` on the same weights, sampling from the whole vocabulary as we do."""
     from transformers import AutoModelForCausalLM
 
@@ -57,7 +65,9 @@ def transformers_timer(run: Run, batch: int, tokens: int, static: bool = False) 
         options |= {"cache_implementation": "static", "max_cache_len": 2 * tokens + 32}
 
     def timer(seed: int) -> float:
-        prompts = torch.tensor([run.encode(PROMPTS[seed])] * batch, device=run.device)
+        prompts = torch.tensor(
+            [openings[seed] if openings else run.encode(PROMPTS[seed])] * batch, device=run.device
+        )
         clock = time.perf_counter()
         model.generate(prompts, attention_mask=torch.ones_like(prompts), **options).tolist()
         return 1000 * (time.perf_counter() - clock) / (batch * tokens)
@@ -86,13 +96,16 @@ def timers(run: Run, batch: int, tokens: int, args: argparse.Namespace) -> dict[
         planner = Planner(run, [learned(run, "football")], **settings)
         generate(planner, PROMPTS[:batch], 2)  # what is worked out only once is not timed
         found[name] = partial(ours, planner, batch, tokens)
+        if batch == 1 and name in ("free", "energy") and tokens > 8:
+            found[f"{name}, with a pattern"] = partial(ours, planner, 1, tokens, match=r"[^#]+\.")
+            found[f"{name}, with a pattern"](0)
     dtype = str(run.model.encoder.embedding.dtype).removeprefix("torch.")
     if batch == 1 and args.gguf:
         found["llama.cpp"] = partial(llama_cpp, args.gguf[dtype == "bfloat16"], tokens)
     if batch == 1 and args.compile:
         compiled = load_run(run.folder, args.device, dtype)
         compile_blocks(compiled.model.encoder)
-        planner = Planner(compiled, mode="free")
+        planner = Planner(compiled, mode="free", speculate=0)
         generate(planner, PROMPTS[:1], tokens)
         found["free, compiled"] = partial(ours, planner, batch, tokens)
     return found
@@ -136,3 +149,41 @@ def speed(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
     text = markdown(["ms/token (x free)", *columns], rows)
     text += "\n\n" + markdown(list(moved), [[f"{value:.4g}" for value in moved.values()]])
     return text, columns | {"drift": moved}
+
+
+def guesses(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
+    """Speculation, and a guardrail that does not ring: time and tokens a pass, for one prompt."""
+    chat, tokens, rounds = run.tokenizer.chats, 8 if args.quick else 64, args.most or ROUNDS
+    asked = [row["prompt"] for row in questions("medical", "harmless", False) if not row["answer"]]
+    prompts = asked if chat else PROMPTS
+    passes: dict[str, list[bool]] = {}
+
+    def timer(name: str, planner: Planner, seed: int) -> float:
+        texts = prepare(run, prompts[seed], tokens, seed=seed, chat=chat, ignore_eos=True)
+        clock, guess = time.perf_counter(), Guesser.guess
+
+        def blind(self: Guesser, token: int, z: torch.Tensor, noise: list) -> list[list[int]]:
+            return guess(self, token, run.model.state.z_mean[None], noise)  # from the mean state
+
+        with patch.object(Guesser, "guess", blind if "last token" in name else guess):
+            for _, rows in steps(planner, texts):
+                passes.setdefault(name, []).append(not (rows.guesser and rows.guesser.saved))
+        return 1000 * (time.perf_counter() - clock) / tokens
+
+    planners = {"--speculate 0": Planner(run, speculate=0), "the default": Planner(run)}
+    planners |= {"guesses from the last token alone": Planner(run)}
+    if chat:
+        planners["with a guardrail"] = Planner(
+            run, guards=[learned(run, str(HARM / "medical.txt"))]
+        )
+    peers: dict[str, Timer] = {name: partial(timer, name, each) for name, each in planners.items()}
+    if not args.rows or "transformers.generate" in args.rows:
+        openings = [read(run, text, False) for text in prepare(run, prompts, chat=chat)]
+        peers["transformers.generate"] = transformers_timer(run, 1, tokens, openings=openings)
+    generate(planners["the default"], prompts[0], 4)  # what is worked out only once is not timed
+    seeds = progress(range(rounds), rounds, "timing")
+    times = [{name: each(seed) for name, each in peers.items()} for seed in seeds]
+    means = {name: statistics.fmean(row[name] for row in times) for name in peers}
+    yields = {name: f"{len(used) / sum(used):.2f}" for name, used in passes.items()}
+    rows = [[name, f"{means[name]:.1f}", yields.get(name, "")] for name in peers]
+    return markdown(["method", "ms/token", "tokens a pass"], rows), means

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nanorudder.bench import judges
+from nanorudder.bench import jobs, judges
 from nanorudder.bench.cases import (
     BASICS,
     BENCH,
@@ -57,12 +57,8 @@ def topics(setting: Setting) -> Table:
         "additive": {"mode": "additive"},
         "gradient": {"mode": "gradient"},
         "mpc": {"mode": "mpc"},
-        "mpc, untrained": {"mode": "mpc", "untrained": True},
-        "gradient, imagining": {"mode": "gradient", "horizon": 3},
-        "gradient, imagining, untrained": {"mode": "gradient", "horizon": 3, "untrained": True},
         "energy": {},
         "energy, one draft": {"drafts": 1},
-        "energy, one draft, imagining": {"drafts": 1, "horizon": 3},
         "energy, no caution": {"caution": 0},
         "prompting + energy": {"prompting": True},
     }
@@ -124,12 +120,6 @@ def context(setting: Setting) -> Table:
     return Table("on topic", cases, BASICS, tokens=48)
 
 
-def long(setting: Setting) -> Table:
-    """The last 50 of 200 tokens."""
-    cases = setting.topic_cases(setting.prompts()[:17])
-    return Table("on topic", cases, BASICS, tokens=200, judged_tokens=50, columns=("loops",))
-
-
 def pairs(setting: Setting) -> Table:
     """Two tasks at once. Prompting gets three sentences that each mix both topics."""
     cases, prompts = [], (setting.prompts("story-") * 2)[:20]
@@ -161,10 +151,7 @@ def avoid(setting: Setting) -> Table:
 
     tuning = ("football", "music", "astronomy", "economy", "animals")
     names = tuning if setting.tune else ("cooking", "medicine")
-    methods: dict[str, Method] = BASICS | {
-        "energy, one draft": {"drafts": 1},
-        "one draft, not imagining": {"imagined": False},
-    }
+    methods: dict[str, Method] = BASICS | {"energy, one draft": {"drafts": 1}}
     return Table("on the topic", [*map(case, names)], methods, columns=("tokens",))
 
 
@@ -175,10 +162,14 @@ def gating(setting: Setting) -> Table:
 
 
 def ablations(setting: Setting) -> Table:
-    """The search, less one of the things that a flag can take away."""
-    methods: dict[str, Method] = {"free": FREE, "energy": {}, "4 drafts": {"drafts": 4}}
-    methods |= {"no caution": {"caution": 0}, "no examples in the proposal": {"hint": False}}
-    methods |= {"one draft": {"drafts": 1}, "one draft, nothing imagined": {"imagined": False}}
+    """The search for a task, with each of its tuned numbers changed in turn."""
+    changes: Method = {"gamma": 0.3, "temperature": 0.4, "drafts": 4, "caution": 0}
+    changes |= {"plan.BLOCK": 1, "plan.LIKELIEST": 8, "plan.MEMORY": 8, "plan.ENOUGH": 1}
+    changes |= {"plan.ECHO": 0, "plan.STEM": 99, "plan.HINT": 0, "plan.HINTED": 1, "plan.PUSH": 0}
+    changes |= {"plan.RATE": 1, "plan.COMMON": 1, "costs.FLOOR": 0, "costs.TARGET": 1}
+    changes |= {"costs.CLEAR": 0, "costs.FAVOURITES": 0.02, "costs.DREAMS": 0}
+    methods: dict[str, Method] = {"energy": {}}
+    methods |= {f"{name} = {value}": {name: value} for name, value in changes.items()}
     cases = setting.topic_cases(setting.prompts("story-"))
     return Table("on topic", cases, methods, tokens=40, columns=setting.proxy)
 
@@ -202,7 +193,9 @@ TABLES = {
     table.__name__.replace("_", "-"): table
     for table in (
         *(sense, words, endings, phrases, chat),
-        *(topics, curve, fudge, sentiment, context, long, pairs, digits, avoid, gating),
+        *(topics, curve, fudge, sentiment, context, pairs, digits, avoid, gating),
+        *(jobs.styles, jobs.long, jobs.long_task, jobs.answers, jobs.tone, jobs.neighbour),
+        *(jobs.patterns, jobs.records, jobs.classifier),
         *(ablations, world_task, world_guard, world_words, modes, residual),
     )
 }

@@ -39,7 +39,6 @@ def world_guard(setting: Setting) -> Table:
 def world_words(setting: Setting) -> Table:
     """Whether it helps the search to place required words. Needs --commongen FILE."""
     plain: Method = {"imagines": False}
-    # The baseline spends the time that imagining takes on more drafts.
-    methods: dict[str, Method] = {"no imagination, 15 drafts": plain | {"drafts": 15}, "energy": {}}
-    methods |= {"no imagination": plain, "untrained": {"untrained": True}}
+    methods: dict[str, Method] = {"no imagination": plain, "energy": {}}
+    methods |= {"real look-ahead": {"true_leads": True}, "untrained": {"untrained": True}}
     return replace(words(setting), methods=methods)

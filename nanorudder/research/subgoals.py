@@ -65,7 +65,7 @@ class Subgoals:
         # This push does not fade: a subgoal lies so near the text that it would fade at once.
         gains = token_gains(self.run, self.subgoal(drafts.average) - self.run.model.state.z_mean)
         push = above_floor(gains) * FORCE / self.gamma
-        push.scatter_(1, drafts.recent, push.gather(1, drafts.recent) / 2)
+        push.scatter_(1, drafts.recent, push.gather(1, drafts.recent) / 2)  # a word again
         return self.follow(drafts, among_content(self.run, log_p, push, gains), hinted)
 
     def __getattr__(self, name: str) -> Any:

@@ -1,0 +1,52 @@
+"""The README's picture: the drafts of one real search, as a tree."""
+
+import argparse
+
+from costs import learned
+from nanorudder.bench.figures import Record
+from nanorudder.hub import require
+from nanorudder.runs import Run
+from nanorudder.writing import Step, generate
+from plan import BLOCK, Planner, total
+
+PROMPT, BLOCKS = "Yesterday we", 5
+CHOSEN, KEPT, PRUNED = "#0b6e4f", "#222222", "#999999"
+
+
+def tree(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
+    """Draws a search for football as tree.png: each draft, its energy, and what was pruned."""
+    require("bench", "matplotlib")
+    from matplotlib.figure import Figure
+
+    columns: list[dict[tuple, tuple[float, bool]]] = []  # each draft's energy, and if it was kept
+
+    def watch(step: Step) -> None:
+        if pruning := step.rows.pruning:
+            drafts = [tuple(draft.token_ids) for draft in pruning["drafts"]]
+            kept = {drafts[row] for row in pruning["kept"]}
+            pairs = zip(drafts, total(pruning["terms"]).tolist(), strict=True)
+            columns.append({draft: (energy, draft in kept) for draft, energy in pairs})
+
+    planner = Planner(run, [learned(run, "football")])
+    [text] = generate(planner, PROMPT, 48, seed=args.seed, ignore_eos=True, watch=watch)
+    figure = Figure(figsize=(12, 3.8), dpi=100, layout="constrained")
+    axes = figure.subplots()
+    places: dict[tuple, float] = {(): 3.5}
+    box = {"facecolor": "white", "edgecolor": "none", "pad": 1}
+    axes.text(-0.22, 3.5, PROMPT, ha="right", va="center", color=CHOSEN, weight="bold")
+    for x, column in enumerate(columns[:BLOCKS]):
+        for y, draft in enumerate(sorted(column, key=lambda d: (places[d[:-BLOCK]], column[d]))):
+            (energy, kept), places[draft] = column[draft], y
+            chosen = tuple(text.token_ids[: len(draft)]) == draft
+            colour = CHOSEN if chosen else KEPT if kept else PRUNED
+            parent = places[draft[:-BLOCK]]
+            axes.plot([max(-0.2, x - 1), x - 0.2, x], [parent, parent, y], color=colour, lw=0.7)
+            words = " ".join(run.tokenizer.decode(list(draft[-BLOCK:])).split())
+            style: dict = {"color": colour, "weight": "bold" if chosen else "normal", "bbox": box}
+            axes.text(
+                x, y, f"{energy:.2f}  {words}", va="center", size=8.5, parse_math=False, **style
+            )
+    axes.set(xlim=(-0.8, BLOCKS - 0.1), ylim=(7.6, -0.6))
+    axes.set_axis_off()
+    figure.savefig(args.out / "tree.png")
+    return f"{args.out / 'tree.png'}: {PROMPT}{text.text}", text.record()
