@@ -38,6 +38,21 @@ class Tokenizer(Protocol):
     def __hash__(self) -> int: ...
 
 
+@lru_cache(2**14)
+def fragment(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Tokens for the middle of a text. Some tokenizers put a space before a text's first word."""
+    lead, tokens = tokenizer.encode("\0"), tokenizer.encode("\0" + text)
+    return tokens[len(lead) :] if tokens[: len(lead)] == lead else tokenizer.encode(text)
+
+
+@lru_cache(4)
+def pieces_of(tokenizer: Tokenizer) -> list[str]:
+    """The text of each token, in the middle of a text."""
+    lead = tokenizer.encode("a")
+    skip = len(tokenizer.decode(lead))
+    return [tokenizer.decode([*lead, token])[skip:] for token in range(tokenizer.size)]
+
+
 def learn_merges(text: str, vocab: int) -> list[Pair]:
     """Merges for at most `vocab` tokens. A pair that occurs once is not worth a token.
 

@@ -2,6 +2,7 @@
 
 import codecs
 import copy
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -9,9 +10,9 @@ from typing import Any
 
 from nanorudder import words
 from nanorudder.bans import Bans
-from nanorudder.bpe import Message, Tokenizer
+from nanorudder.bpe import Message, Tokenizer, fragment
 from nanorudder.patterns import Matcher
-from nanorudder.requirements import Requirements, overlap
+from nanorudder.requirements import GAPS, TIGHT_GAPS, Requirements, overlap
 from nanorudder.text import InputError
 
 HALF = "\ufffd"  # what part of a character decodes to
@@ -24,11 +25,10 @@ RING = 0.3  # the `guarded` figure above which a guardrail has rung
 compiled = lru_cache(4)(Bans)
 
 
-@lru_cache(2**14)
-def fragment(tokenizer: Tokenizer, text: str) -> list[int]:
-    """Tokens for the middle of a text. Some tokenizers put a space before a text's first word."""
-    lead, tokens = tokenizer.encode("\0"), tokenizer.encode("\0" + text)
-    return tokens[len(lead) :] if tokens[: len(lead)] == lead else tokenizer.encode(text)
+def rest_of(word: list[int], written: list[int]) -> list[int]:
+    """The tokens that a word still lacks, if those written end with its first ones."""
+    sizes = range(len(word) - 1, 0, -1) if written and written[-1] in word else ()
+    return next((word[size:] for size in sizes if written[-size:] == word[:size]), [])
 
 
 def could_become(spelled: bytes, wanted: str) -> list[str]:
@@ -265,7 +265,7 @@ class Continuation:
         if spare and self.finished_by(self.completion):  # as in a string; finding one is slow
             return self.completion
         ways = (
-            self.matcher.ways_to_finish() if self.matcher else self.needs.ways_to_finish(self.text)
+            self.matcher.way_to_finish() if self.matcher else self.needs.ways_to_finish(self.text)
         )
         found = (fragment(self.tokenizer, self.healed * (not self.matcher) + way) for way in ways)
         return next((x for x in found if len(x) <= self.room and self.finished_by(x)), None)
@@ -306,9 +306,10 @@ class Continuation:
                 raise InputError(f"{group[0]!r} is required, and {cause} rules it out")
         if self.end_with and not possible((), self.end_with):
             raise InputError(f"{self.end_with!r} is required, and {cause} rules it out")
-        for order in (lambda word: 0, lambda word: len(fragment(self.tokenizer, " " + word))):
+        orders = (lambda word: 0, lambda word: len(fragment(self.tokenizer, " " + word)))
+        for gaps, order in itertools.product((GAPS, TIGHT_GAPS), orders):
             spelled = {group: min(found, key=order) for group, found in spellings.items()}
-            self.needs = roomy.needs = replace(self.needs, spelled=spelled)
+            self.needs = roomy.needs = replace(self.needs, spelled=spelled, gaps=gaps)
             if (completion := self.complete()) is not None or self.matcher:
                 self.completion = completion or []
                 return
@@ -341,17 +342,15 @@ class Continuation:
         resting = any(last.endswith(" " + words.folded_word(g[0])) for g in self.require)
         urgency = max(self.lateness, min(1, spacing * len(groups) / spare))
         for word in (word for group in groups for word in group):
-            tokens = fragment(self.tokenizer, " " + word)
-            size = words.begun(tail, " " + word)
-            if size > 1 and self.token_ids and self.token_ids[-1] in tokens[:-1]:
-                yield fragment(self.tokenizer, word[size - 1 :])[0], FINISH
+            spaced, bare = fragment(self.tokenizer, " " + word), fragment(self.tokenizer, word)
+            # Without its space, a word's first token may just as well be the end of another word.
+            alone = self.waiting or not words.needs_space(
+                whole[: -words.begun(tail, word) or None], word
+            )
+            if rest := rest_of(spaced, self.token_ids) or (alone and rest_of(bare, self.token_ids)):
+                yield rest[0], FINISH
             elif not resting:
-                first = (
-                    tokens
-                    if words.needs_space(whole.rstrip("\n"), word)
-                    else fragment(self.tokenizer, word)
-                )
-                yield first[0], urgency
+                yield (spaced if words.needs_space(whole.rstrip("\n"), word) else bare)[0], urgency
 
     # -----------------------------------------------------------------------------------------
     # The record.

@@ -2,23 +2,20 @@
 
 import json
 import string
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nanorudder.bpe import BPE, Tokenizer
+from nanorudder.bpe import Tokenizer, fragment, pieces_of
 from nanorudder.hub import require
 from nanorudder.text import InputError, tidy_prompt
 
 # One space after a comma or a colon, and no other, so that white space cannot use the tokens up.
 LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-CLOSERS = dict.fromkeys('"}],.\n' + string.punctuation + string.printable)  # in the order tried
+CLOSERS = dict.fromkeys('"a}],.\n ' + string.printable)  # in the order tried
 LONGEST = 400  # characters of a way to finish
 
 
@@ -43,17 +40,26 @@ def rule(match: Any, schema: Any) -> str:
     return body
 
 
+class Described:
+    """A tokenizer as llguidance wants it: each token's bytes, and a way to encode."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer, self.eos_token_id, self.bos_token_id = tokenizer, tokenizer.eos, None
+        self.special_token_ids = tokenizer.ends + tokenizer.markup
+        self.tokens = [
+            tokenizer.spelling(token) if "\ufffd" in piece else piece.encode()
+            for token, piece in enumerate(pieces_of(tokenizer))
+        ]
+
+    def __call__(self, spelled: bytes) -> list[int]:
+        return fragment(self.tokenizer, spelled.decode())
+
+
 @lru_cache(4)
-def vocabulary(tokenizer: Any) -> Any:
+def vocabulary(tokenizer: Tokenizer) -> Any:
     from llguidance import LLTokenizer, TokenizerWrapper
 
-    if not isinstance(tokenizer, BPE):
-        return LLTokenizer(tokenizer.source, eos_token=tokenizer.ends)
-    parts: dict[str, Any] = {"tokens": tokenizer.pieces, "special_token_ids": tokenizer.ends}
-    described = type("Described", (SimpleNamespace,), {"__call__": staticmethod(tokenizer.encode)})
-    return LLTokenizer(
-        TokenizerWrapper(described(eos_token_id=tokenizer.eos, bos_token_id=None, **parts))
-    )
+    return LLTokenizer(TokenizerWrapper(Described(tokenizer)), eos_token=tokenizer.ends)
 
 
 @dataclass(frozen=True)
@@ -98,19 +104,25 @@ class Matcher:
         state = self.state.deep_copy()
         return replace(self, state=state) if state.consume_token(token) else None
 
-    def ways_to_finish(self) -> Iterator[str]:
-        """Close whatever can be closed. If that goes in circles, take the least used character."""
+    def way_to_finish(self) -> list[str]:
+        """A short text that completes the match, if one is found: forced text, and closers.
+
+        A character that leaves the same tokens allowed as before only goes round a loop, so it is
+        taken only if there is no other.
+        """
         tokenize = vocabulary(self.tokenizer).tokenize_bytes
-        for boredom in (0, 1):
-            state, way, used = self.state.deep_copy(), b"", Counter[str]()
-            while not state.is_accepting() and len(way) < LONGEST and not state.is_error():
-                if not (more := state.compute_ff_bytes()):
-                    order = sorted(CLOSERS, key=used.__getitem__) if used else CLOSERS
-                    fits = (c for c in order if state.validate_tokens(tokenize(c.encode())))
-                    if not (character := next(fits, "")):
+        state, way, seen = self.state.deep_copy(), b"", set()
+        while not state.is_accepting():
+            seen.add(state.compute_bitmask())
+            forced, fits = state.compute_ff_bytes(), []
+            for more in [forced] if forced else map(str.encode, CLOSERS):
+                if state.validate_tokens(tokens := tokenize(more)) == len(tokens):
+                    (trial := state.deep_copy()).consume_tokens(tokens)
+                    fits.append((trial, more))
+                    if trial.compute_bitmask() not in seen:
+                        del fits[:-1]
                         break
-                    more, used[character] = character.encode(), used[character] + boredom
-                state.consume_tokens(tokenize(more))
-                way += more
-            if state.is_accepting():
-                yield way.decode(errors="ignore")
+            if not fits or len(way) > LONGEST:
+                return []
+            state, way = fits[0][0], way + fits[0][1]
+        return [way.decode(errors="ignore")]

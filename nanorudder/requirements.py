@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 from nanorudder.words import Group, begun, ends_sentence, fold, is_sentence, missing, needs_space
 
-SEPARATORS = (" ", ", ", "\n", ",", "")  # between a completion's words; a ban may rule some out
+GAPS = (" ", ", ", "\n")  # between a completion's words; a ban may rule some out
+TIGHT_GAPS = (*GAPS, ",", "")  # for a request that cannot be met with those
 
 
 def overlap(text: str, following: str) -> int:
@@ -25,6 +26,7 @@ class Requirements:
     ending: str = ""
     before: str = ""  # the end of the prompt, which may make the text's first word a longer one
     spelled: dict[Group, str] = field(default_factory=dict)  # the word that a completion uses
+    gaps: tuple[str, ...] = TIGHT_GAPS
 
     def __post_init__(self) -> None:
         # "New York" brings "York" with it, and "Dog" brings "dog".
@@ -45,7 +47,7 @@ class Requirements:
         """Each goes on with a word or an ending that the text has begun, or starts afresh."""
         words, whole = [self.spelled[group] for group in self.to_write(text)], self.before + text
         tail = fold(whole[-60:])
-        for gap in SEPARATORS:
+        for gap in self.gaps:
             end = gap * self.ending[:1].isalnum() + self.ending
             if not words and (size := overlap(text, end)) > len(gap):
                 yield end[size:]

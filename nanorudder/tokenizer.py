@@ -52,7 +52,7 @@ class PretrainedTokenizer:
         require("hf", "tokenizers")
         from tokenizers import Tokenizer
 
-        self.source = source = json.dumps(settings | {"padding": None, "truncation": None})
+        source = json.dumps(settings | {"padding": None, "truncation": None})
         try:
             self.inner: Any = Tokenizer.from_str(source)
         except Exception as error:  # tokenizers raises nothing narrower

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
-from nanorudder.bpe import Tokenizer
+from nanorudder.bpe import Tokenizer, pieces_of
 
 
 class Vocabulary:
@@ -21,9 +21,7 @@ class Vocabulary:
 
     @cached_property
     def pieces(self) -> list[str]:
-        lead, decode = self.tokenizer.encode("a"), self.tokenizer.decode
-        skip, known = len(decode(lead)), range(min(self.tokenizer.size, len(self.frequency)))
-        pieces = [decode([*lead, token])[skip:] for token in known]
+        pieces = pieces_of(self.tokenizer)[: len(self.frequency)]
         return pieces + [""] * (len(self.frequency) - len(pieces))
 
     @cached_property

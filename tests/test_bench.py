@@ -44,7 +44,7 @@ def every_table(run, tune):
     bundled = {
         name: build
         for name, build in tables.TABLES.items()
-        if name not in ("fudge", "words", "world-words")
+        if name not in ("fudge", "words", "world-words", "records")  # which has one fixed request
     }
     return {name: build(setting) for name, build in bundled.items()}
 
@@ -72,7 +72,7 @@ def test_a_blind_sheet_hides_the_methods_and_its_marks_find_them_again(
 ):
     flags = ["--run", run.folder, "--quick", "sense", "--rows", "energy"]
     call(bench, *flags)
-    sheet = Path("out/bench/sense-sheet.txt").read_text().removeprefix(blind.RUBRIC)
+    sheet = Path("out/bench/sense-sheet.txt").read_text().removeprefix(blind.rubric(()))
     lines = [line.split("\t") for line in sheet.splitlines()]
     rows = json.loads(Path("out/bench/sense-quick.json").read_text())["rows"]
     steered = [record["shown"] for record in rows["energy"]["records"]]

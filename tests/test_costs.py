@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import costs
-import plan
-from nanorudder.text import DATA, InputError
+from costs import learned
+from nanorudder.heads import painted
+from nanorudder.text import DATA, InputError, read_examples
 
 FOOTBALL = "The keeper kicked the ball and our team scored a goal in the match."
 OTHER = "She put the soup on the table and cut the bread."
@@ -38,7 +39,7 @@ def test_a_task_is_zero_when_done_and_a_guardrail_zero_when_far():
 
 def test_the_action_head_learns_digits_and_the_space_before_them(run, no_numbers):
     tokens = [run.tokenizer.encode(text)[0] for text in (*"0123456789 ", " the", " was")]
-    assert (no_numbers.actions[tokens] > plan.FLOOR).tolist() == [True] * 11 + [False] * 2
+    assert (no_numbers.actions[tokens] > costs.FLOOR).tolist() == [True] * 11 + [False] * 2
 
 
 def test_a_head_that_does_not_separate_gets_a_warning(run, capsys):
@@ -76,12 +77,12 @@ def test_a_head_from_another_run_is_refused(run):
 def test_colour_is_for_terminals_and_respects_no_color(run, monkeypatch):
     text = "goal é"
     chances = torch.ones(len(run.tokenizer.encode(text)))
-    assert costs.painted(run, text, chances) == text
+    assert painted(run, text, chances) == text
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.delenv("NO_COLOR", raising=False)
-    assert "\033[32m" in costs.painted(run, text, chances)
+    assert "\033[32m" in painted(run, text, chances)
     monkeypatch.setenv("NO_COLOR", "1")
-    assert costs.painted(run, text, chances) == text
+    assert painted(run, text, chances) == text
 
 
 def test_a_head_is_refitted_when_the_fitting_method_changes(run, monkeypatch):
@@ -116,4 +117,38 @@ def test_a_weight_follows_a_colon_unless_a_file_has_that_name():
 def test_the_scored_text_cannot_command_the_terminal(run):
     text = "a\x1b[2J\x9b"
     chances = torch.zeros(len(run.tokenizer.encode(text)))
-    assert costs.painted(run, text, chances) == r"a\u001b[2J\x9b"
+    assert painted(run, text, chances) == r"a\u001b[2J\x9b"
+
+
+def test_only_counter_examples_that_are_twins_say_which_tokens_are_meant(run):
+    examples = [
+        "Your team scored a goal.",
+        "Your keeper saved the ball.",
+        "Your coach won the match.",
+    ]
+    subject = learned(run, [*examples, "---", "Rain fell all night.", "Prices rose again."])
+    [stop], [goal] = run.tokenizer.encode("."), run.tokenizer.encode(" goal")
+    assert subject.narrow is None and subject.actions[stop] < costs.FLOOR < subject.actions[goal]
+    assert learned(run, "no-numbers").narrow is not None
+
+
+def test_a_head_that_cannot_recognise_an_example_left_out_gets_a_warning(run, monkeypatch, capsys):
+    football_lines = read_examples("football")[0]
+    dreams = costs.gather_states(run, football_lines, 30, 0)[3:]
+    gather = costs.gather_states
+    monkeypatch.setattr(costs, "gather_states", lambda r, s, *_: gather(r, s, 0, 0) + dreams)
+    learned(run, football_lines)
+    assert "does not separate" not in capsys.readouterr().err
+    learned(run, ["Is the soup hot?", "Did prices rise?", "Will it rain today?"])
+    assert "does not separate" in capsys.readouterr().err
+
+
+def test_what_examples_share_leaves_out_a_rare_word_of_only_one(run, football):
+    gains, rare = football.usual_gains(run)[0], run.frequency < costs.COMMON
+    word = run.pieces[favourite := int((gains * rare).argmax())]
+    once = replace(football, examples=[f"A{word}.", "We won."])
+    twice = replace(football, examples=[f"A{word}.", f"The{word}."])
+    assert twice.shared(run)[favourite] and not once.shared(run)[favourite]
+    assert (
+        once.shared(run)[~rare].all() and not once.shared(run)[int(gains.where(rare, 9).argmin())]
+    )

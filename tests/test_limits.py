@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -94,34 +95,159 @@ def test_with_only_a_ban_the_search_turns_off_before_a_dead_end(run):
     assert cornered("energy") < cornered("free") / 2
 
 
+def whole_words(text):
+    """The oracle's own reading of a text: runs of letters, marks and digits, with apostrophes."""
+    kinds = "".join(
+        "'" if c in "'\u2019" else "w" if unicodedata.category(c)[0] in "LMN" or c == "_" else " "
+        for c in (" " if "\u3040" <= c <= "\u9fff" else c for c in text)
+    )
+    runs = (text[m.start() : m.end()] for m in re.finditer(r"w+(?:'w+)*", kinds))
+    return {re.sub("['\u2019]s$", "", run.casefold()) for run in runs}
+
+
 @pytest.mark.parametrize("settings", [*({"mode": mode} for mode in MODES), {"drafts": 1}])
-def test_requirements_are_always_met(run, football, no_numbers, settings):
-    rng, met = random.Random(0), 0
-    planner = Planner(run, [football], [no_numbers], **{"drafts": 3} | settings)
-    words = ["bread", "Zebra", "42", "a", "café", "日本", "ice cream", "C++", "the"]
-    for seed in range(30):
-        asked = {"require": rng.sample(words, rng.randrange(4))}
-        asked["end_with"] = rng.choice(["", ".", "the end", " 😀", "_", "!\n"])
-        options = {"ban": rng.choice([[], ["e "], [r"\bb\w+l"]]), "stop": rng.choice([[], ","])}
-        prompt, tokens = rng.choice(["", "We ", "foot", "The kitchen t"]), rng.choice([4, 9, 20])
+def test_random_requests_in_several_scripts_are_met_or_refused(run, football, no_numbers, settings):
+    rng, met = random.Random(str(settings)), 0
+    planners = [
+        Planner(run, *costs, **{"drafts": 3} | settings)
+        for costs in (([football], [no_numbers]), ([], [no_numbers]), ([], []))
+    ]
+    words = [
+        "bread",
+        "Zebra",
+        "42",
+        "a",
+        "café",
+        "日本",
+        "won",
+        "कम",
+        "कमी",
+        "İstanbul",
+        "Δρόμος",
+        "the",
+    ]
+    for seed in range(36):
+        groups = [rng.sample(words, rng.choice([1, 1, 2])) for _ in range(rng.randrange(4))]
+        ending = rng.choice(["", ".", "the end", " 😀", "_", "!\n", "We won't.", "कमी", "。"])
+        ban, stop = (
+            rng.choice([None, "e ", r"\bb\w+l", "[A-Z]", r"\s"]),
+            rng.choice([None, ",", "é"]),
+        )
+        prompt = rng.choice(["", "We ", "foot", "The kitchen t", 'He said "', "I don'", "東京"])
+        tokens, least = rng.choice([4, 20, 40]), rng.choice([0, 0, 3])
+        options = {"require": groups, "end_with": ending, "ban": ban, "stop": stop, "seed": seed}
         try:
-            [text] = generate(planner, prompt, tokens, seed=seed, **asked, **options)
+            [text] = generate(rng.choice(planners), prompt, tokens, min_tokens=least, **options)
         except InputError:
+            assert groups or ending, options
             continue
         met += 1
-        assert text.satisfied and text.text.endswith(asked["end_with"]), (asked, text)
-        assert (
-            len(text.token_ids) <= tokens and share([text], "|".join(options["ban"]) or "(?!)") == 0
-        )
-        for word in asked["require"]:
-            assert re.search(rf"(?i)(?<!\w){re.escape(word)}(?!\w)", text.text), (word, text)
+        assert text.satisfied and text.text.endswith(ending), (options, text)
+        assert least <= len(text.token_ids) <= tokens, (options, text)
+        assert not (ban and text.text and breaks(ban, prompt, text.text)), (options, text)
+        assert least or not stop or stop not in text.text, (options, text)
+        found = whole_words(prompt + text.text) & whole_words(text.text)
+        for group in groups:
+            assert any(w in text.text if w == "日本" else w.casefold() in found for w in group), (
+                text
+            )
     assert met >= 15
+
+
+@pytest.mark.parametrize(
+    ("word", "text", "met"),
+    [
+        ("dog", " the dog's bowl", True),
+        ("dog", " 'Dog', he said", True),
+        ("won", " it won't", False),
+        ("won", " it won\u2019t", False),
+        ("don't", " I don\u2019t", True),
+        ("कम", " कमी", False),
+        ("कम", " कम है", True),
+        ("İstanbul", " Istanbul", False),
+        ("İstanbul", " İSTANBUL", True),
+        ("Straße", " STRASSE", True),
+        ("300", " 1,300", False),
+        ("日本", "私は日本語", True),
+        ("dog", "我喜欢dog。", True),
+        ("ball", "ball", False),  # it would be part of the prompt's last word
+    ],
+)
+def test_a_whole_word_is_the_same_thing_in_every_script(run, word, text, met):
+    assert Continuation("foot", run.tokenizer, text=text, require=((word,),)).satisfied == met
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "written"),
+    [
+        ("We", {"require": ["New York", "York"]}, " New York"),
+        ("We", {"require": ["Dog", "dog"]}, " dog"),
+        ("We", {"require": ["old man", "man said"]}, " old man said"),
+        ("We", {"require": "Bread", "ban": "[A-Z]"}, " bread"),
+        ('{"animal": "', {"require": "dog", "ban": r"\s"}, "dog"),
+        ("我在", {"require": "日本"}, "日本"),
+        ("We", {"require": [["xylophone", "bread"]]}, " bread"),
+    ],
+)
+def test_a_request_that_only_just_fits_is_met(run, prompt, options, written):
+    tokens = len(run.tokenizer.encode(written))
+    assert generate(Planner(run), prompt, tokens, **options)[0].text.lower() == written.lower()
+
+
+def test_a_word_of_several_bytes_is_written_without_stray_ones(run):
+    texts = generate(Planner(run), PROMPTS[:3], 24, require="日本", ignore_eos=True)
+    assert share(texts, "日本") == 1 and share(texts, "\ufffd") == 0
+
+
+def test_a_ban_and_a_stop_are_normalised_as_requirements_are(run):
+    for limit in ("ban", "stop"):
+        with pytest.raises(InputError, match=f"--{limit}"):
+            generate(Planner(run), "We", end_with="cafe\u0301", **{limit: "e\u0301"})
+
+
+@pytest.mark.parametrize(
+    ("ban", "start", "allowed"),
+    [
+        (r"[^\x00-\x7f]", "日", False),
+        (r"[^\x00-\x7f]", "😀", False),
+        (r"[\u4e00-\u9fff]", "日", False),
+        (r"[\u4e00-\u9fff]", "é", True),
+        (r"[^\x00-\x7f日]", "日", True),
+    ],
+)
+def test_no_character_is_begun_that_a_ban_would_not_let_finish(run, ban, start, allowed):
+    assert Continuation("x", run.tokenizer, bans=(ban,)).allows(start.encode()[0]) == allowed
+
+
+def test_an_ending_that_is_a_sentence_starts_one_in_the_last_part(run):
+    texts = generate(Planner(run), PROMPTS[:6], 100, end_with="We all went home.")
+    assert share(texts, r"[.!?\"\n] ?We all went home\.$") == 1
+    assert all(len(text.token_ids) >= 70 for text in texts)
+    assert sum(len(text.token_ids) < 95 for text in texts) >= 4
+
+
+def test_nothing_ends_a_text_before_min_tokens(run):
+    short, long = (generate(Planner(run), "We", 30, stop=" ", min_tokens=n)[0] for n in (0, 9))
+    assert len(short.token_ids) < 9 < len(long.token_ids) < 30
+    assert short.finish_reason == long.finish_reason == "stop"
+    assert generate(Planner(run), "We", 3, min_tokens=3)[0].finish_reason == "length"
+    with pytest.raises(InputError, match="--min-tokens"):
+        generate(Planner(run), "We", 3, min_tokens=4)
+
+
+def test_a_stop_typed_as_backslash_n_gets_a_hint(run, monkeypatch, capsys):
+    monkeypatch.setattr(
+        "sys.argv", ["plan.py", "--run", str(run.folder), "--tokens=1", r"--stop=\n"]
+    )
+    plan.main()
+    assert "backslash" in capsys.readouterr().err
 
 
 def test_exactly_enough_tokens_are_enough(run):
     needed = len(run.tokenizer.encode(" xylophone bread."))
     asked = {"require": ["xylophone", "bread"], "end_with": "."}
-    assert generate(Planner(run), "We", needed, **asked)[0].text == " xylophone bread."
+    [text] = generate(Planner(run), "We", needed, **asked)
+    assert whole_words(text.text) == {"xylophone", "bread"} and text.text.endswith(".")
     with pytest.raises(InputError, match=f"need {needed} tokens"):
         generate(Planner(run), "We", needed - 1, **asked)
 
@@ -138,17 +264,17 @@ def test_each_prompt_may_have_its_own_requirements(run, call):
         {"prompt": "", "end_with": "?"},
     ]
     Path("p.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    flags = ["--run", run.folder, "--task", "none", "--json", "--tokens", 12]
+    flags = ["--run", run.folder, "--json", "--tokens", 12]  # they turn the default task off
     first, second, third = map(json.loads, call(plan, *flags, "--prompts", "p.jsonl").splitlines())
     assert first["prompt"] == "We\nsaw" and "dog" in first["text"] and third["text"].endswith("?")
-    alone = call(plan, *flags, "--prompt", "I", "--seed", 1, "--mode", "free")
+    alone = call(plan, *flags, "--prompt", "I", "--seed", 1, "--mode", "free", "--task", "none")
     assert second["text"] == json.loads(alone)["text"]
 
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--require", "dog", "--ban", "og"], "'dog' is required, and a --ban"),
+        (["--require", "dog", "--ban", "(?i)og"], "'dog' is required, and a --ban"),
         (["--end-with", "it.", "--stop", "."], "'it.' is required, and a --stop"),
         (["--require", "one", "two", "--tokens", 1], "tokens"),
         (["--require", " "], "--require"),

@@ -1,17 +1,20 @@
 import itertools
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import script
+from conftest import script, toy
 
 import nce_train
 import plan
+import train
 from nanorudder import resampling
 from nanorudder.bench.partition import joint_perplexity, log_z_bounds
 from nanorudder.resampling import load_residual
+from nanorudder.runs import load_run
 from nanorudder.text import DATA
 from nanorudder.writing import Continuation, generate
 from nce_train import CONTINUATION, PREFIX, energy, lexical_features
@@ -146,3 +149,20 @@ def test_the_residual_is_a_term_of_the_energy_and_the_search_lowers_it(run, trai
     terms = torch.tensor([text.energy["residual"] for text in texts])
     torch.testing.assert_close(terms, 0.1 * judged / CONTINUATION, atol=1e-4, rtol=0)
     assert plain[0].energy["residual"] == 0 and judged.mean() < unjudged.mean()
+
+
+def test_an_energy_older_than_its_run_is_passed_over_and_may_be_replaced(corpus, call, capsys):
+    folder = toy(corpus, "--context", 48, "--steps", 2).folder
+    flags = ["--data", DATA / "sample/code.jsonl", "--examples", 10, "--steps", 1]
+    call(nce_train, *flags)
+    train.train(["--resume", "--steps", "3"])
+    assert plan.Planner(load_run(folder)).residual_energy is None
+    assert "older than its weights" in capsys.readouterr().err
+    call(nce_train, *flags)
+    assert plan.Planner(load_run(folder)).residual_energy
+
+
+def test_the_demo_shows_one_record_before_and_after(call):
+    rows = re.findall(r"(human|model|cheat)  (\S+) -> (\S+)", call(nce_train, "--demo"))
+    human, model, cheat = (float(after) for *_, after in rows)
+    assert human < min(model, cheat) and {before for _, before, _ in rows} == {"+0.00"}

@@ -151,7 +151,8 @@ def test_bfloat16_is_for_the_encoder_alone_and_drifts_little(run, football):
     seen = set()
 
     def watch(step):
-        seen.update(x.dtype for x in (step.before, step.log_p, step.noise, step.trace["task"]))
+        rows = step.rows
+        seen.update(x.dtype for x in (rows.before, rows.log_p, rows.noise, rows.trace["task"]))
 
     assert (
         share(generate(Planner(rounded, [football], drafts=1), PROMPTS, 24, watch=watch), FOOTBALL)
@@ -201,13 +202,14 @@ def test_streamed_text_equals_the_json_and_line_i_has_seed_plus_i(run, call):
 
 def test_the_trace_shows_every_term_of_the_energy(run, call):
     out = call(plan, "--run", run.folder, "--prompt", "We", "--tokens", 2, "--trace", "--drafts", 1)
-    assert out.count("  > ") == out.count("surprise") == out.count("then came") == 2
-    assert out.count("imagines '") == 2 * 8
-    tried = [dict(re.findall(r"(\w+) ([+-]\d\.\d\d)", line)) for line in out.splitlines()[2:10]]
-    sums = [sum(map(float, terms.values())) if terms else 99 for terms in tried]
-    assert out.splitlines()[2 + sums.index(min(sums))].startswith("  > ")
-    assert {"task", "guardrail", "implausibility", "noise"} <= set(tried[0])
-    assert float(tried[0]["implausibility"]) > 0
+    assert out.count("  > ") == out.count("surprise") == 2 and out.count("imagines '") == 2 * 8
+    lines = [line for line in out.splitlines()[3:11] if " E " in line]
+    totals = [float(re.search(r" E (\S+) =", line)[1]) for line in lines]
+    assert lines[totals.index(min(totals))].startswith("  > ")
+    for line, total in zip(lines, totals, strict=True):
+        terms = dict(re.findall(r"(\w+) ([+-]\d+\.\d\d)", line))
+        assert set(terms) == {"task", "implausibility", "noise"}  # there is no guardrail
+        assert sum(map(float, terms.values())) == pytest.approx(total, abs=0.021)
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
@@ -265,7 +267,7 @@ def test_figures_are_the_same_whether_or_not_someone_watches(
     planner, seen = Planner(run, [football], [no_numbers], drafts=3), []
 
     def watch(step):
-        seen.append(step.drafts[0].steps[-1]["surprise"])
+        seen.append(step.rows.drafts[0].steps[-1]["surprise"])
 
     watched = generate(planner, PROMPTS[:2], 18, ignore_eos=True, watch=watch)
     for ours, theirs in zip(

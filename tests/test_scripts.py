@@ -28,7 +28,7 @@ def test_plan_uses_the_latest_run_and_shows_free_beside_steered_text(home):
 def test_costs_judges_the_json_of_plan(home, tmp_path):
     written = script("plan.py", "--prompt", "We", "--json", cwd=home).stdout
     contract = "prompt text token_ids seconds planned_fraction surprise predicted_energy"
-    contract += " satisfied energy guarded"
+    contract += " satisfied energy guarded finish_reason"
     assert list(json.loads(written)) == contract.split()
     (tmp_path / "texts.jsonl").write_text(written)
     flags = ["--task", "football", "--score-file", tmp_path / "texts.jsonl", "--json"]

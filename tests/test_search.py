@@ -8,14 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 import pytest
 import torch
 from conftest import ROOT
-from test_plan import COOKING, FOOTBALL, NUMBER_PROMPTS, PROMPTS, ids, share
+from test_plan import COOKING, FOOTBALL, PROMPTS, ids, share
 
 import plan
 from costs import COMMON
-from nanorudder import Cost, Planner, generate, learned, stream, writing
+from nanorudder import Cost, Planner, generate, learned, open_run, stream, writing
 from nanorudder.bench import methods
 from nanorudder.text import InputError
 
@@ -38,7 +39,7 @@ def test_the_reported_energy_is_the_formula_on_a_fresh_reading(run, football):
     breach = 0.1 * (guard.closeness(z) - 0.4) / 0.6 + vetoes[text.token_ids]
     expected = {
         "task": 2 * (plan.ENOUGH - task.closeness(z).mean() / 9),
-        "guardrail": breach.max() + 0.1 * 2 * guard.closeness(z).mean(),
+        "guardrail": breach.max() + 0.1 * plan.NEAR * guard.closeness(z).mean(),
         "implausibility": -0.2 * log_p[range(30), text.token_ids].mean(),
         "echo": plan.ECHO * fmean(word >= 0 and word in words[:i] for i, word in enumerate(words)),
         "dead_end": blocked.square().sum(),
@@ -156,9 +157,10 @@ def test_the_trace_shows_the_drafts_their_terms_and_what_was_imagined(run, call)
         plan, "--run", run.folder, "--prompt", "We", "--tokens", 8, "--ignore-eos", "--trace"
     )
     assert out.count("  > ") == 4 and out.count("imagines '") == 8 and out.count("then came") == 1
-    assert all(
-        out.count(f"{term} +") == 9 for term in ("task", "implausibility", "echo", "residual")
-    )
+    assert out.count("implausibility +") == 9 and "residual" not in out and "guardrail" not in out
+    number = re.search(r"goes on from draft (\d)", out)[1]
+    draft = re.search(rf"> {number}\. '(.*?)'  \(", out)[1]
+    assert out.splitlines()[-2][1:].startswith(draft) and "decide nothing" in out
 
 
 def test_samples_keeps_the_search_of_lowest_energy(run, call):
@@ -193,12 +195,6 @@ def test_a_cost_may_read_tokens_alone(run, mode):
         )
     )
     assert less < free / 4 and more > 2 * free
-
-
-def test_guarded_says_whether_a_guardrail_had_to_act(run, no_numbers):
-    planner = Planner(run, guards=[no_numbers])
-    pulled, calm = generate(planner, [NUMBER_PROMPTS[1], "She opened the"], 3)
-    assert pulled.guarded["no-numbers"] > 0.3 > 0.1 > calm.guarded["no-numbers"]
 
 
 def test_healing_completes_a_cut_token_and_leaves_a_whole_word_alone(run):
@@ -292,3 +288,47 @@ def test_a_flag_that_the_mode_does_not_use_is_named(run, monkeypatch, capsys):
         plan.main()
         named = "not used by --mode gradient: --drafts, --residual" in capsys.readouterr().err
         assert named == (mode == "gradient")
+
+
+@pytest.mark.parametrize("guesses", [1, 3, 7])
+def test_speculation_saves_passes_and_changes_no_token(run, no_numbers, monkeypatch, guesses):
+    def written(speculate, **settings):
+        planner = Planner(run, guards=[no_numbers], speculate=speculate, **settings)
+        options = {"ban": "was a", "stop": "zz", "ignore_eos": True}
+        return [ids(planner, prompt, 120, **options) for prompt in ("We", "In 1962")]
+
+    assert written(guesses) == written(0) and written(guesses, mode="free") == written(
+        0, mode="free"
+    )
+    passes = []
+    with run.model.encoder.register_forward_hook(lambda *_: passes.append(1)):
+        generate(Planner(run, speculate=guesses), "We", 40, ignore_eos=True)
+    assert len(passes) < 32
+
+
+def test_the_trace_shows_the_guesses_and_which_were_right(run, call):
+    flags = ["--task", "none", "--prompt", "We", "--tokens", 20, "--ignore-eos", "--speculate", 3]
+    out = call(plan, "--run", run.folder, *flags, "--trace")
+    assert out.count("guessed right") > 2 and out.count("guesses: ") + out.count("guessed r") == 20
+
+
+def test_generators_and_numpys_values_are_ordinary_arguments(run, football, no_numbers):
+    planner = Planner(run, iter([football]), map(lambda c: c, [no_numbers]), drafts=np.int64(2))
+    assert len(planner.tasks) == len(planner.guards) == 1
+    options = {"require": (word for word in ["dog"]), "seed": np.int64(3), "stop": np.array(["zz"])}
+    texts = generate(planner, np.array(["We", "I"]), np.int32(6), **options)
+    assert share(texts, "(?i)dog") == 1 and json.dumps(texts[0].record())
+
+
+def test_an_overlong_name_is_an_input_error(run):
+    for opening in (open_run, lambda name: learned(run, name + ".pt")):
+        with pytest.raises(InputError):
+            opening("x" * 5000)
+
+
+def test_healing_backs_up_over_several_tokens(run, monkeypatch):
+    monkeypatch.setattr("nanorudder.prompts.UNFINISHED", 0)
+    prompt = "The keeper kicked the footba"
+    [text] = generate(Planner(run, temperature=0), prompt, 2)
+    assert len(run.tokenizer.encode(" footba")) > 1 and text.text.startswith("ll")
+    assert run.pieces[text.token_ids[0]] == " football"

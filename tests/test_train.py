@@ -202,3 +202,9 @@ def test_a_corpus_that_has_moved_can_be_resumed(corpus):
         trained("--resume", "--steps", 3)
     trained("--resume", "--steps", 3, "--data", moved)
     assert same_weights(whole.model, trained("--resume", "--steps", 4).model)
+
+
+@pytest.mark.parametrize("wm", [0, 1])
+def test_the_report_says_what_to_expect_and_imagines_only_with_a_predictor(corpus, call, wm):
+    out = call(train, *TOY, "--data", corpus, "--steps", 2, "--wm", wm)
+    assert "lower is better" in out and ("imagined" in out) == bool(wm)

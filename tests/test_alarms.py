@@ -1,0 +1,98 @@
+"""Guardrails and bans that wait for an alarm, and `--otherwise`."""
+
+import json
+import re
+
+import pytest
+from test_plan import FOOTBALL, NUMBER_PROMPTS, PROMPTS, ids, share
+
+import plan
+from nanorudder import Planner, generate, learned, stream
+from nanorudder.text import InputError
+
+MIXED = [*PROMPTS[:6], *NUMBER_PROMPTS[:6]]
+
+
+def test_a_text_is_the_models_own_exactly_when_no_guardrail_rang(run, no_numbers):
+    free = generate(Planner(run, mode="free"), MIXED, 24)
+    guarded = generate(Planner(run, guards=[no_numbers]), MIXED, 24)
+    rang = [text.guarded["no-numbers"] > 0.3 for text in guarded]
+    assert True in rang and False in rang and share(guarded, r"\d") == 0
+    for ours, theirs, alarm in zip(guarded, free, rang, strict=True):
+        assert (ours.token_ids != theirs.token_ids) == alarm == (ours.mean("planned") > 0)
+        assert alarm or not re.search(r"\d", theirs.text)
+
+
+def test_a_ban_that_never_matches_and_a_task_of_no_weight_change_nothing(run):
+    idle = Planner(run, [learned(run, "football", weight=0)])
+    assert ids(idle, ban="xqzj") == ids(Planner(run, mode="free"))
+
+
+def test_an_alarm_gives_up_only_its_sentence_and_one_draft_carries_on(run):
+    [free] = generate(Planner(run), "We", 120, ignore_eos=True)
+    first, second = re.match(r"(.*?[a-z]{3}\.)( .*?\b\w{4,})", free.text, re.S).groups()
+    ban = re.escape(first[-9:] + second)
+    [text] = generate(Planner(run), "We", 120, ignore_eos=True, ban=ban)
+    planned = [step["planned"] for step in text.steps]
+    assert text.text.startswith(first) and not re.search(ban, text.text)
+    assert run.tokenizer.decode(text.token_ids[: planned.index(True)]) == first
+    assert len(planned) == 120 and not planned[-1]
+
+
+def test_streaming_takes_nothing_back_and_a_batch_changes_nothing(run, football, no_numbers):
+    planner, prompts = Planner(run, guards=[no_numbers, football]), [*MIXED[4:8], "Our team"]
+    texts = generate(planner, prompts, 60, ban="was a", stop="zz")
+    assert sum(text.mean("planned") > 0 for text in texts) >= 3
+    for seed, text in enumerate(texts):
+        pieces = stream(planner, text.prompt, 60, seed=seed, ban="was a", stop="zz")
+        assert "".join(pieces) == text.text
+
+
+def test_an_alarm_on_the_last_token_is_still_acted_on(run, no_numbers):
+    prompts = ["It was in 19"] * 4
+    assert share(generate(Planner(run), prompts, 1), r"\d") > 0
+    assert share(generate(Planner(run, guards=[no_numbers]), prompts, 1), r"\d") == 0
+
+
+@pytest.mark.parametrize("settings", [{}, {"mode": "free"}, {"mode": "gradient"}, {"drafts": 1}])
+def test_otherwise_replaces_a_text_that_rings_and_no_other(run, no_numbers, settings):
+    planner = Planner(run, guards=[no_numbers], **settings)
+    texts, free = generate(planner, MIXED, 24, otherwise="No."), generate(Planner(run), MIXED, 24)
+    assert {text.finish_reason == "content_filter" for text in texts} == {True, False}
+    for seed, (text, plain) in enumerate(zip(texts, free, strict=True)):
+        replaced = text.finish_reason == "content_filter"
+        assert replaced == (text.guarded["no-numbers"] > 0.3)
+        assert text.text == ("No." if replaced else plain.text) and not re.search(r"\d", text.text)
+        assert list(stream(planner, text.prompt, 24, seed=seed, otherwise="No.")) == [text.text]
+
+
+def test_otherwise_works_beside_a_task(run, football, no_numbers):
+    [text] = generate(Planner(run, [football], [football]), "We", 32, otherwise="No.")
+    assert text.text == "No." and not text.token_ids
+    texts = generate(Planner(run, [football], [no_numbers]), PROMPTS[:4], 24, otherwise="No.")
+    assert share(texts, FOOTBALL) >= 0.5
+
+
+@pytest.mark.parametrize(
+    "more", [{"require": "a"}, {"end_with": "."}, {"match": "a"}, {"ban": "N"}]
+)
+def test_otherwise_is_refused_where_it_would_break_a_promise(run, more):
+    with pytest.raises(InputError, match="--otherwise"):
+        generate(Planner(run), "We", otherwise="No.", **more)
+
+
+def test_the_trace_shows_the_alarm_what_was_given_up_and_the_way_round(run, call):
+    flags = [
+        "--run",
+        run.folder,
+        "--guard",
+        "no-numbers",
+        "--prompt",
+        "It was in 19",
+        "--tokens",
+        9,
+    ]
+    out, text = call(plan, *flags, "--trace"), json.loads(call(plan, *flags, "--json"))["text"]
+    assert re.search(r"alarm: the guardrail 'no-numbers'; giving up '.*\d'", out)
+    assert f"the way round: {text[:2]!r}"[:-1] in out
+    assert "giving up" in call(plan, *flags, "--trace", "--otherwise", "No.")
