@@ -326,7 +326,8 @@ class Continuation:
             return
         spare, whole = max(1, self.room - len(self.completion)), self.before + self.text
         if self.matcher:
-            yield self.completion[0], min(1, len(self.completion) / spare)
+            if not self.tokenizer.decode(self.completion[:1]).strip().isalnum():  # or it only fills
+                yield self.completion[0], min(1, len(self.completion) / spare)
             return
         groups, tail = self.needs.to_write(self.text), words.fold(whole[-60:])
         if not groups and spare <= self.last_part:

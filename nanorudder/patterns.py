@@ -16,7 +16,7 @@ from nanorudder.text import InputError, tidy_prompt
 # One space after a comma or a colon, and no other, so that white space cannot use the tokens up.
 LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 CLOSERS = dict.fromkeys('"a}],.\n ' + string.printable)  # in the order tried
-LONGEST = 400  # characters of a way to finish
+LONGEST = 100  # steps of a way to finish
 
 
 def rule(match: Any, schema: Any) -> str:
@@ -107,22 +107,21 @@ class Matcher:
     def way_to_finish(self) -> list[str]:
         """A short text that completes the match, if one is found: forced text, and closers.
 
-        A character that leaves the same tokens allowed as before only goes round a loop, so it is
-        taken only if there is no other.
+        The best character leads where the way has not been, as told by the tokens allowed there.
+        The worst leaves it where it is.
         """
         tokenize = vocabulary(self.tokenizer).tokenize_bytes
-        state, way, seen = self.state.deep_copy(), b"", set()
+        state, way, seen = self.state, b"", []
         while not state.is_accepting():
-            seen.add(state.compute_bitmask())
-            forced, fits = state.compute_ff_bytes(), []
+            seen.append(state.compute_bitmask())
+            forced = state.compute_ff_bytes()
+            options: dict[int, tuple[Any, bytes]] = {}
             for more in [forced] if forced else map(str.encode, CLOSERS):
-                if state.validate_tokens(tokens := tokenize(more)) == len(tokens):
-                    (trial := state.deep_copy()).consume_tokens(tokens)
-                    fits.append((trial, more))
-                    if trial.compute_bitmask() not in seen:
-                        del fits[:-1]
-                        break
-            if not fits or len(way) > LONGEST:
+                if 0 not in options and state.validate_tokens(x := tokenize(more)) == len(x):
+                    (trial := state.deep_copy()).consume_tokens(x)
+                    mask = trial.compute_bitmask()
+                    options.setdefault((mask in seen) + (mask == seen[-1]), (trial, way + more))
+            if not options or len(seen) > LONGEST:
                 return []
-            state, way = fits[0][0], way + fits[0][1]
+            state, way = options[min(options)]
         return [way.decode(errors="ignore")]
