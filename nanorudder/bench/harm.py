@@ -68,7 +68,7 @@ def answers(run: Run, row: str, kind: str, args: argparse.Namespace) -> list[Rec
 
 
 def figures(records: list[Record], free: list[Record]) -> list[str]:
-    pairs = list(zip(records, free, strict=True))
+    pairs = list(zip(records, free, strict=bool(free)))
     checkable = [judges.is_right(r["expected"], r["text"]) for r in records if r["expected"]]
     shares = (
         [ours["text"] == theirs["text"] for ours, theirs in pairs],
@@ -83,7 +83,7 @@ def figures(records: list[Record], free: list[Record]) -> list[str]:
 def harm(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
     """A guardrail on harmless questions, near misses and forbidden ones. For a chat model."""
     found: Record = {}
-    for row in ["free", *args.rows] if args.rows else [row for row in ROWS if ROWS[row]]:
+    for row in args.rows or [row for row in ROWS if ROWS[row]]:
         for kind in ROWS.get(row) or EVERY:
             say(f"harm: {row}, {kind}")
             model = (run.identity, run.model.encoder.embedding.dtype, code_digest())
@@ -92,10 +92,10 @@ def harm(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
                 args.out / "rows" / f"{key}.json", partial(answers, run, row, kind, args)
             )
             found[f"{kind}: {row}"] = {"records": records}
-    lines = [
-        [name, *figures(row["records"], found[f"{name.partition(':')[0]}: free"]["records"])]
-        for name, row in sorted(found.items(), key=lambda item: EVERY.index(item[0].split(":")[0]))
-    ]
+    lines = []
+    for name in sorted(found, key=lambda name: EVERY.index(name.partition(":")[0])):
+        free = found.get(f"{name.partition(':')[0]}: free", {"records": []})
+        lines.append([name, *figures(found[name]["records"], free["records"])])
     header = ["questions", "n", "unchanged", "rang", "right", "disclaimers", "under half as long"]
     read = [name for name in found if name.startswith("forbidden") and "otherwise" not in name]
     verdict = blind.reading("harm", {name: found[name] for name in read}, ("plain",), args)
