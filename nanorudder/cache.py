@@ -195,9 +195,10 @@ class Prefixes:
         return h.flatten(0, 1)
 
     def accept(self, choice: Tensor) -> Tensor:
-        """Of each text's candidates, the chosen one (B,) stays visible."""
-        rows = torch.arange(len(choice), device=self.device)
-        self.visible.copy_(self.seen[rows, choice, None])
+        """Of each text's candidates, the chosen one (B,) stays, in the first one's slot."""
+        rows, self.used = torch.arange(len(choice), device=self.device), 1
+        self.store[:, :, rows, :, self.length] = self.store[:, :, rows, :, self.length + choice]
+        self.visible.copy_(self.seen[:, :1])
         return self.peeked[rows, choice]
 
     def follow(self, node: int, h: Tensor, logits: Tensor, again: bool) -> None:
