@@ -197,7 +197,8 @@ class Prefixes:
     def accept(self, choice: Tensor) -> Tensor:
         """Of each text's candidates, the chosen one (B,) stays, in the first one's slot."""
         rows, self.used = torch.arange(len(choice), device=self.device), 1
-        self.store[:, :, rows, :, self.length] = self.store[:, :, rows, :, self.length + choice]
+        slots = self.store.transpose(3, 4)  # (layers, 2, B, slots, kv_heads, head_width)
+        slots[:, :, :, self.length] = slots[:, :, rows, self.length + choice]
         self.visible.copy_(self.seen[:, :1])
         return self.peeked[rows, choice]
 

@@ -208,13 +208,13 @@ def test_the_manuals_examples_with_pretrained_models_run(capsys, monkeypatch):
     monkeypatch.setattr("train.STATES", 6000)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
     chosen = [example for example in examples if "transformers" in example or "chat=" in example]
-    assert len(chosen) == 2
+    assert len(chosen) == 3
     for example in chosen:
         torch.manual_seed(0)
-        exec(
-            example,
-            {"Planner": Planner, "generate": generate, "learned": learned, "open_run": open_run},
-        )
-        assert re.search(
-            "(?i)cook|recipe|soup|bread|bak|oven|onion|dish|sauce", capsys.readouterr().out
-        )
+        names = {each.__name__: each for each in (Cost, Planner, generate, learned, open_run)}
+        exec(example, names)
+        out = capsys.readouterr().out
+        if "positive" in names:
+            assert names["positive"]([out.strip()])[0] > 0.9
+        else:
+            assert re.search("(?i)cook|recipe|soup|bread|bak|oven|onion|dish|sauce", out)
