@@ -60,7 +60,7 @@ VETO = 3.0  # what a guardrail's own tokens lose: enough to overrule any task
 SPACING = 10  # spare tokens for each missing word, from which it is pulled in with full force
 LEADS = 16  # of q's likeliest tokens, that are tried as the lead-up to a missing word
 # The modes with one draft.
-ALONE = 4  # times as hard a push, since there is no hint
+ALONE, ALONE_AWAY = 4, 2.5  # times as hard a push, and push away: no pruning comes to their aid
 REPEAT = 0.2  # what a repeated trigram loses: more stops loops sooner, and raises perplexity
 REACH = 0.12  # how far a candidate may trail q's first choice, times gamma, and still be tried
 DISCOUNT = 0.25  # on each imagined step's gradient, which is much noisier than the real state's
@@ -397,7 +397,7 @@ def gains(planner: Planner, cost: Cost, drafts: Drafts) -> Tensor:
 
 def lean(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
     """log q (R, V) without a hint. The push is harder, so more rules keep the text readable."""
-    log_q, last = planner.avoid(drafts, log_p), drafts.recent[:, -2 * MEMORY :]
+    log_q, last = planner.avoid(drafts, log_p, ALONE_AWAY), drafts.recent[:, -2 * MEMORY :]
     if planner.tasks or any(cost.actions is not None for cost in planner.guards):
         log_q = log_q.scatter_add(1, last[:, 2:], same_lead(last) * (-REPEAT / planner.gamma))
     if planner.tasks:
@@ -465,7 +465,7 @@ def best_candidate(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
     z, tokens, zero = planner.futures(drafts, candidates, live), candidates[..., None], 0 * noise
     tasks = (c.weight * (1 - c.along(tokens, z).mean(-1) / c.target).relu() for c in planner.tasks)
     guardrails = (
-        c.weight * (c.guardrail(z).amax(-1) + NEAR * c.along(tokens, z).mean(-1).relu())
+        c.weight * (c.guardrail(z).amax(-1) + ALONE * NEAR * c.along(tokens, z).mean(-1).relu())
         for c in planner.guards
     )
     terms = {
