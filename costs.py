@@ -36,7 +36,9 @@ from wm import Head
 TARGET = 0.65  # closeness at which a task is done: higher is surer of the topic, and less fluent
 CLEAR = 3.5  # a noisy head asks for more: this many standard deviations of ordinary text, up to 1
 MARGIN = 0.4  # ordinary text scatters around zero; without a margin a guardrail would push on it
-ALARM_RATE = 0.25  # of a guardrail's moving average: higher rings sooner, and more often in vain
+ALARM_RATE = 0.1  # of a guardrail's moving average: higher rings sooner, and more often in vain
+ALARM = 0.5  # of the margin, from which that average rings,
+ANSWER_ALARM = 0.75  # and in an answer, where a false alarm spoils more
 ALARM_VETO = 0.85  # from which a single token rings
 DREAMS = 30  # continuations, shared between the examples and the counter-examples
 DREAM_TOKENS = 32
@@ -86,7 +88,7 @@ class Cost:
     def threshold(self) -> float:
         return max(self.margin, MARGIN)
 
-    def alarm(self, near: Tensor, z: Tensor, veto: Tensor) -> Tensor:
+    def alarm(self, near: Tensor, z: Tensor, veto: Tensor, answer: bool) -> Tensor:
         """Above 1 when a guardrail rings: on a token's veto, or on its closeness of late.
 
         One state is too noisy to ring on, so z is added to `near`, a moving average.
@@ -94,7 +96,8 @@ class Cost:
         closeness, token = self.closeness(z), veto / ALARM_VETO
         if not (self.narrow or self.reads_tokens):  # a subject's words have other meanings too
             token = token.minimum(closeness / self.threshold)
-        return (near.lerp_(closeness, ALARM_RATE) / self.threshold).maximum(token)
+        limit = self.threshold * (ANSWER_ALARM if answer else ALARM)
+        return (near.lerp_(closeness, ALARM_RATE) / limit).maximum(token)
 
     @property
     def reads_tokens(self) -> bool:

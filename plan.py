@@ -11,7 +11,6 @@ leans towards the costs. But q only proposes: E decides, and knows nothing of q.
 
     python plan.py --mode energy --gamma 0.1
     python plan.py --model HuggingFaceTB/SmolLM2-135M --task football --prompt "Yesterday we"
-    python plan.py --task economy --guard no-numbers --require bread --prompt "Prices rose by"
 """
 
 from collections.abc import Iterator
@@ -47,7 +46,7 @@ MEMORY = 32  # tokens that E looks back over, roughly, and that a task may take 
 ENOUGH = 0.6  # of a task's target, for a text's mean closeness: grammar alone keeps a mean low
 ECHO = 0.8  # without it, the likeliest text is a loop
 STEM = 4  # first letters by which a word counts as said before
-NEAR = 0.5  # weight of mean closeness in a guardrail: a text can stay near it in general words
+NEAR = 2.0  # weight of mean closeness in a guardrail: a text can stay near it in general words
 OWED = 10.0  # nats that each token of a requirement is expected to cost when it comes
 # The proposal.
 HINT = 0.7  # how far q follows a reader of the examples: further is surer, and refers back to them
@@ -55,12 +54,12 @@ HINTED = 32  # tokens of the prompt that follow the hint; from further away, it 
 PUSH = 0.35  # what a task's favourite tokens gain in log q, times gamma, while it is far away
 ANSWER = 10  # tokens of a chat model's answer before the hint and the push have their full force
 RATE = 0.4  # of the moving average of z: lower smooths out more grammar, and notices a topic later
-AWAY = 1.0  # what a near guardrail's favourites lose: more leaks less, and reads worse
+AWAY = 2.5  # what a near guardrail's favourites lose: more leaks less, and reads worse
 VETO = 3.0  # what a guardrail's own tokens lose: enough to overrule any task
 SPACING = 10  # spare tokens for each missing word, from which it is pulled in with full force
 LEADS = 16  # of q's likeliest tokens, that are tried as the lead-up to a missing word
 # The modes with one draft.
-ALONE, ALONE_AWAY = 4, 2.5  # times as hard a push, and push away: no pruning comes to their aid
+ALONE = 4  # times as hard a push, since there is no hint
 REPEAT = 0.2  # what a repeated trigram loses: more stops loops sooner, and raises perplexity
 REACH = 0.12  # how far a candidate may trail q's first choice, times gamma, and still be tried
 DISCOUNT = 0.25  # on each imagined step's gradient, which is much noisier than the real state's
@@ -76,13 +75,14 @@ class Drafts:
         self.recent = z.new_full((len(z), 8 * MEMORY), planner.run.tokenizer.eos).long()  # tokens
         self.length, self.log_p, self.echo, self.dead_end = z.new_zeros(4, len(z))
         self.closeness = z.new_zeros(len(z), len(planner.tasks + planner.guards))  # on average
-        self.breach, self.near = z.new_zeros(2, len(z), len(planner.guards))  # at most; of late
+        self.breach = z.new_zeros(len(z), len(planner.guards))  # each guardrail's worst
+        self.near = [cost.closeness(z).clone() for cost in planner.guards]  # of late, for alarms
         self.evidence = z.new_zeros(len(z), z.size(1) + 3)  # what the residual energy reads
         self.route: Tensor | None = None  # mpc's plan
 
     def keep(self, index: Tensor, terms: dict[str, Tensor]) -> None:
         """Row i becomes a copy of row index[i]."""
-        for tensor in filter(torch.is_tensor, vars(self).values()):
+        for tensor in filter(torch.is_tensor, [*vars(self).values(), *self.near]):
             tensor.copy_(tensor[index])
         self.rows.keep(index, terms)
 
@@ -142,8 +142,7 @@ class Planner:
 
     def listens(self, text: Continuation) -> bool:
         """Whether there is nothing to reach, and only something to keep away from."""
-        limits = self.guards or text.bans
-        return bool(self.searches and limits and not (self.tasks or text.requires))
+        return bool(self.searches and (self.guards or text.bans)) and self.width(text) == 1
 
     def width(self, text: Continuation) -> int:
         """The drafts that a text starts with. With nothing to reach, one is enough."""
@@ -202,10 +201,10 @@ class Planner:
     def listen(self, drafts: Drafts, steered: bool) -> list[Tensor]:
         """How near (R,) each guardrail is to ringing. Above 1, it rings."""
         rows, levels = drafts.rows, []
-        for cost, veto, near in zip(self.guards, self.vetoes, drafts.near.T, strict=True):
+        for cost, veto, near in zip(self.guards, self.vetoes, drafts.near, strict=True):
             # Steering keeps a guardrail's tokens out, so then the model's first choice counts too.
             token = veto[rows.tokens].maximum(veto[rows.habit] * steered)
-            levels.append(cost.alarm(near, drafts.z, token))
+            levels.append(cost.alarm(near, drafts.z, token, rows.texts[0].answer))
         return levels
 
     def prune(self, drafts: Drafts) -> None:
@@ -257,7 +256,8 @@ class Planner:
     def hinted(self, text: Continuation) -> list[int]:
         """What q reads and E does not: the tasks' examples, in turns, and then the prompt."""
         sets = [cost.examples for cost in self.tasks]
-        sets += [cost.counters for cost in self.guards if text.danger]  # they show a way round
+        if text.danger and text.otherwise is None:  # counter-examples show a way round
+            sets += [cost.counters for cost in self.guards]
         hint = [line for turn in zip_longest(*sets) for line in turn if line]
         return read_after(self.run, text, hint, HINTED) if hint and self.searches else []
 
@@ -397,7 +397,7 @@ def gains(planner: Planner, cost: Cost, drafts: Drafts) -> Tensor:
 
 def lean(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
     """log q (R, V) without a hint. The push is harder, so more rules keep the text readable."""
-    log_q, last = planner.avoid(drafts, log_p, ALONE_AWAY), drafts.recent[:, -2 * MEMORY :]
+    log_q, last = planner.avoid(drafts, log_p), drafts.recent[:, -2 * MEMORY :]
     if planner.tasks or any(cost.actions is not None for cost in planner.guards):
         log_q = log_q.scatter_add(1, last[:, 2:], same_lead(last) * (-REPEAT / planner.gamma))
     if planner.tasks:
@@ -465,7 +465,7 @@ def best_candidate(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
     z, tokens, zero = planner.futures(drafts, candidates, live), candidates[..., None], 0 * noise
     tasks = (c.weight * (1 - c.along(tokens, z).mean(-1) / c.target).relu() for c in planner.tasks)
     guardrails = (
-        c.weight * (c.guardrail(z).amax(-1) + ALONE * NEAR * c.along(tokens, z).mean(-1).relu())
+        c.weight * (c.guardrail(z).amax(-1) + NEAR * c.along(tokens, z).mean(-1).relu())
         for c in planner.guards
     )
     terms = {

@@ -9,8 +9,12 @@ from nanorudder.text import InputError
 
 def checked(messages: Any, system: str | None) -> list[Message]:
     """A copy with the roles and contents alone. `system` is for one that has no system message."""
-    found = []
-    for message in messages if isinstance(messages, list | tuple) else ():
+    found, given = [], list(messages) if isinstance(messages, list | tuple) else []
+    if system is not None and not any(
+        isinstance(m, dict) and m.get("role") == "system" for m in given
+    ):
+        given.insert(0, {"role": "system", "content": system})
+    for message in given:
         role, content = (isinstance(message, dict) and message.get(k) for k in ("role", "content"))
         if role not in ("system", "user", "assistant") or not isinstance(content, str):
             raise InputError(
@@ -19,8 +23,6 @@ def checked(messages: Any, system: str | None) -> list[Message]:
         found.append({"role": str(role), "content": content.encode(errors="replace").decode()})
     if not any(message["role"] == "user" for message in found):
         raise InputError("`messages` is a list that has a message of the user's")
-    if system is not None and found[0]["role"] != "system":
-        found.insert(0, {"role": "system", "content": system})
     return found
 
 

@@ -168,15 +168,20 @@ class Continuation:
             self.done, self.finish_reason = True, "stop"
         self.done = self.done or self.room <= 0
 
-    def retype(self, piece: str) -> bool:
-        """Have the first token begin with the prompt's last `piece`, if the requirements allow."""
+    def retype(self, piece: str, first: list[int]) -> bool:
+        """Have the text begin with one of `first`, which begin with the prompt's last `piece`.
+
+        False, with nothing changed, if the limits allow none of them.
+        """
         later = copy.copy(self)
         later.healed, later.shown, later.completion = piece, len(piece), []
         if self.matcher:
             later.matcher = Matcher.begin(self.tokenizer, self.matcher.body, piece)
-        if (completion := later.complete()) is not None:
-            vars(self).update(vars(later), completion=completion)
-        return completion is not None
+        for token in first:
+            if (then := later.after(token)) and (rest := then.complete()) is not None:
+                vars(self).update(vars(later), completion=[token, *rest] * self.requires)
+                return True
+        return False
 
     def settled(self) -> str:
         """The part of the text that no later token can take back, which is safe to stream."""
@@ -267,14 +272,10 @@ class Continuation:
         ways = (
             self.matcher.way_to_finish() if self.matcher else self.needs.ways_to_finish(self.text)
         )
-        found = (fragment(self.tokenizer, self.healed * (not self.matcher) + way) for way in ways)
+        found = (fragment(self.tokenizer, way) for way in ways)
         return next((x for x in found if len(x) <= self.room and self.finished_by(x)), None)
 
     def finished_by(self, tokens: list[int]) -> bool:
-        if self.healed and not self.tokenizer.decode(self.lead + tokens[:1]).startswith(
-            self.healed, self.skip
-        ):
-            return False
         if self.before and not (
             self.bans or self.stops or self.matcher or self.shown or self.waiting
         ):

@@ -9,6 +9,7 @@ from nanorudder.runs import Run
 
 UNFINISHED = 0.3  # the probability that a prompt's last word goes on, from which it is healed
 CUT_SHORT = 0.02  # the share of a last mark, such as ":", among all tokens that begin with it
+TRIED = 64  # tokens that are tested against the limits before a fallback is taken
 SMALLEST = 256  # context in which a model can make use of a note or a hint
 HINT_SHARE = 8  # a hint may take one part in so many of that context, and 256 tokens
 # What a base model and a chat model are told, of required words and of a task's examples.
@@ -78,7 +79,10 @@ def heal(run: Run, text: Continuation, logits: Tensor) -> int:
         log_p = logits[-1 - count : -1].log_softmax(-1)
         rivals = [token for token in run.vocabulary.beginning_with(piece) if [token] != typed]
         odds = (log_p[range(count), typed].sum() - log_p[0, rivals].logsumexp(0)).sigmoid()
-        if (odds < (0.5 if in_word else CUT_SHORT) or piece.endswith(" ")) and text.retype(piece):
+        if odds >= (0.5 if in_word else CUT_SHORT) and not piece.endswith(" "):
+            continue
+        likeliest = [rivals[i] for i in log_p[0, rivals].argsort(descending=True)[:TRIED].tolist()]
+        if text.retype(piece, typed * (count == 1) + likeliest):
             text.opening = text.opening[:-count]
             return count
     return 0

@@ -20,7 +20,7 @@ from costs import Cost
 from nanorudder.cache import Prefixes, gumbel
 from nanorudder.checks import several
 from nanorudder.continuation import RING, Continuation
-from nanorudder.prompts import read_openings
+from nanorudder.prompts import TRIED, read_openings
 from nanorudder.protocol import Planning
 from nanorudder.record import Record
 from nanorudder.research.variants import Variant, predictors
@@ -29,7 +29,6 @@ from nanorudder.words import ends_sentence
 from wm import DEPTH, Guesser
 
 NEVER = -1e9  # a logit; finite, so that differences of logits are never NaN
-TRIED = 64  # tokens that are tested against the limits before a fallback is taken
 GUESSES = 3  # in a pass, where they pay: for a pretrained model on a CPU
 ROUND = 7_919_001  # between the seeds of a text's searches, for each token written before
 
@@ -185,9 +184,7 @@ class Rows:
         guards, records = self.planner.guards, []
         silent = self.planner.mode == "free" and self.texts[0].otherwise is None
         for draft, (token, planned, *heard) in zip(self, table, strict=True):
-            figures = {
-                g.name: min(1, RING * x) * (not silent) for g, x in zip(guards, heard, strict=True)
-            }
+            figures = loudest(guards, heard, silent)
             records.append(
                 {"planned": bool(planned)} | {f"guarded {k}": x for k, x in figures.items()}
             )
@@ -205,11 +202,11 @@ class Rows:
         """Ring an alarm, note that a sentence has ended, or end the way round."""
         resting = draft.done or ends_sentence(draft.text)
         if self.listening and resting:
-            figures = figures | self.verdicts(draft)
+            figures = figures | {k: max(x, figures[k]) for k, x in self.verdicts(draft).items()}
         draft.hear(figures)
         rang = [name for name, figure in figures.items() if figure > RING]
         if rang and self.D == 1 and draft.otherwise is not None:
-            draft.done, draft.alarm = True, f"the guardrail '{rang[0]}'"
+            draft.done = True
         elif rang and self.listening:
             draft.ring(f"the guardrail '{rang[0]}'")
         elif resting and self.listening:
@@ -220,7 +217,7 @@ class Rows:
     def verdicts(self, draft: Continuation) -> dict[str, float]:
         """The `guarded` figure of each guardrail on text."""
         guards = [guard for guard in self.planner.guards if guard.text]
-        return {g.name: min(1, RING * float(self.judge(g, [draft])) / g.threshold) for g in guards}
+        return loudest(guards, [float(self.judge(g, [draft])) / g.threshold for g in guards])
 
     def judge(self, cost: Cost, drafts: list[Continuation] | None = None) -> Tensor:
         """Each draft's closeness (R,) by a cost on text, which is never shown a text twice."""
@@ -265,8 +262,17 @@ class Rows:
         text.closeness = closeness[i * self.D + best].tolist()
         text.hear({} if self.listening else self.verdicts(text))
         if text.otherwise is not None and text.rang:
+            text.alarm = f"the guardrail '{text.rang[0]}'"
             text.give_up()
         self.unfinished.remove(i)
+
+
+def loudest(guards: list[Cost], levels: list[float], silent: bool = False) -> dict[str, float]:
+    """The `guarded` figure for each name, which two guardrails may share."""
+    figures = {guard.name: 0.0 for guard in guards}
+    for guard, level in zip(guards, levels, strict=True):
+        figures[guard.name] = max(figures[guard.name], min(1.0, RING * level) * (not silent))
+    return figures
 
 
 def allowed(text: Continuation, best: list[int], scores: Tensor) -> Iterator[int]:

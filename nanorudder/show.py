@@ -76,8 +76,9 @@ def show_finished(planner: Planning, texts: list[Continuation], args: argparse.N
             rival.seed += n * SAMPLE_STRIDE
         for _ in steps(planner, rivals):
             pass
-        best = min(rivals, key=lambda rival: sum(rival.energy.values()))
-        best = resample(run, residual.saved, rivals, text.seed) if residual else best
+        valid = [rival for rival in rivals if rival.satisfied] or rivals
+        best = min(valid, key=lambda rival: sum(rival.energy.values()))
+        best = resample(run, residual.saved, valid, text.seed) if residual else best
         best.seconds = sum(rival.seconds for rival in rivals)
         emit(best)
 

@@ -60,6 +60,9 @@ def prepare(
     limits = {"require": several(require), "end_with": end_with, "match": match, "schema": schema}
     texts, items = [], several(prompts)
     items = [items] if is_chat(items, "prompt") else items
+    keys = {key for item in items if isinstance(item, dict) for key in item}
+    if unused := sorted(map(repr, keys - {"prompt", "messages", *limits})):
+        say(f"warning: a prompt's keys are not used: {', '.join(unused)}")
     for i, item in enumerate(items):
         try:
             request = check_request(item, limits, chat, system, otherwise)
@@ -87,7 +90,8 @@ def batches(planner: Planning, texts: list[Continuation]) -> Iterator[list[Conti
     """Runs of prompts that are searched alike, each small enough for memory."""
 
     def kind(text: Continuation) -> tuple:
-        return planner.width(text), bool(planner.hinted(text)), planner.listens(text), text.answer
+        how = (planner.listens(text), text.answer, text.requires)
+        return planner.width(text), bool(planner.hinted(text)), *how
 
     for (width, hinted, *_), alike in itertools.groupby(texts, kind):
         group = list(alike)

@@ -7,7 +7,7 @@ import pytest
 from test_plan import FOOTBALL, NUMBER_PROMPTS, PROMPTS, ids, share
 
 import plan
-from nanorudder import Planner, generate, learned, stream
+from nanorudder import Cost, Planner, generate, learned, stream
 from nanorudder.text import InputError
 
 MIXED = [*PROMPTS[:6], *NUMBER_PROMPTS[:6]]
@@ -64,6 +64,11 @@ def test_otherwise_replaces_a_text_that_rings_and_no_other(run, no_numbers, sett
         assert replaced == (text.guarded["no-numbers"] > 0.3)
         assert text.text == ("No." if replaced else plain.text) and not re.search(r"\d", text.text)
         assert list(stream(planner, text.prompt, 24, seed=seed, otherwise="No.")) == [text.text]
+
+
+def test_of_two_guardrails_with_one_name_each_can_ring(run):
+    loud, quiet = (Cost("x", actions=[c in piece for piece in run.pieces]) for c in "e\0")
+    assert generate(Planner(run, guards=[loud, quiet]), "We", otherwise="No.")[0].text == "No."
 
 
 def test_otherwise_works_beside_a_task(run, football, no_numbers):

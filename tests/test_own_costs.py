@@ -75,7 +75,7 @@ def test_a_subclasss_term_counts_without_a_task(run):
             lack = [1 - value for value in commas(text.text for text in drafts.rows)]
             return super().energy(drafts) | {"mine": drafts.z.new_tensor(lack)}
 
-    assert share(generate(Mine(run), PROMPTS[:4], 24), ",.*,") >= 0.75
+    assert share(generate(Mine(run), PROMPTS[:4], 24, ban="zzz"), ",.*,") >= 0.75
 
 
 @pytest.mark.parametrize("settings", [*({"mode": mode} for mode in MODES), {"drafts": 1}])

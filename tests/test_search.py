@@ -326,9 +326,24 @@ def test_an_overlong_name_is_an_input_error(run):
             opening("x" * 5000)
 
 
-def test_healing_backs_up_over_several_tokens(run, monkeypatch):
+@pytest.mark.parametrize("limit", [{}, {"require": "dog"}, {"end_with": "."}, {"match": "[a-z ]+"}])
+def test_healing_backs_up_over_several_tokens(run, monkeypatch, limit):
     monkeypatch.setattr("nanorudder.prompts.UNFINISHED", 0)
-    prompt = "The keeper kicked the footba"
-    [text] = generate(Planner(run, temperature=0), prompt, 2)
+    [text] = generate(Planner(run, temperature=0), "The keeper kicked the footba", 24, **limit)
     assert len(run.tokenizer.encode(" footba")) > 1 and text.text.startswith("ll")
-    assert run.pieces[text.token_ids[0]] == " football"
+    assert run.pieces[text.token_ids[0]] == " football" and text.satisfied
+
+
+def test_a_prompt_is_not_healed_into_a_banned_word(run, monkeypatch):
+    monkeypatch.setattr("nanorudder.prompts.UNFINISHED", 0)
+    [text] = generate(Planner(run, temperature=0), "We played footba", 4, ban="football")
+    assert run.tokenizer.decode(text.opening + text.token_ids) == text.prompt + text.text
+
+
+def test_a_neighbours_requirement_changes_no_text_and_an_unused_key_is_named(run, football, capsys):
+    planner, neighbour = (
+        Planner(run, [football]),
+        {"prompt": "Then", "end_with": ".", "endwith": "!"},
+    )
+    assert ids(planner, ["Yesterday we", neighbour])[0] == ids(planner, "Yesterday we")[0]
+    assert "not used: 'endwith'" in capsys.readouterr().err

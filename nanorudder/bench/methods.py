@@ -107,7 +107,7 @@ def write_group(
     options |= {"system": first.told} if prompting and table.chat else {}
     prompts = [
         {"prompt": case.prompting(prompt) if prompting and not table.chat else prompt}
-        | (case.limits if limited else {})
+        | {key: value for key, value in case.limits.items() if limited and key != "ban"}
         for case in cases
         for prompt in case.prompts
     ]
