@@ -30,6 +30,7 @@ from wm import DEPTH, Guesser
 
 NEVER = -1e9  # a logit; finite, so that differences of logits are never NaN
 GUESSES = 3  # in a pass, where they pay: for a pretrained model on a CPU
+AGAIN = 0.3  # of its usual level, at which a guardrail that has rung once rings again
 ROUND = 7_919_001  # between the seeds of a text's searches, for each token written before
 
 
@@ -204,7 +205,7 @@ class Rows:
         if self.listening and resting:
             figures = figures | {k: max(x, figures[k]) for k, x in self.verdicts(draft).items()}
         draft.hear(figures)
-        rang = [name for name, figure in figures.items() if figure > RING]
+        rang = [name for name in draft.rang if figures[name] > RING * AGAIN]
         if rang and self.D == 1 and draft.otherwise is not None:
             draft.done = True
         elif rang and self.listening:
