@@ -403,8 +403,8 @@ def lean(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
     if planner.tasks:
         push = planner.push(drafts) * ALONE
         push.scatter_(1, last, push.gather(1, last) / 2)  # a word again is worth half
-        usual = reduce(torch.maximum, (cost.usual_gains(planner.run)[0] for cost in planner.tasks))
-        log_q = among_content(planner.run, log_q, push, usual)
+        best = reduce(torch.maximum, (gains(planner, cost, drafts) for cost in planner.tasks))
+        log_q = among_content(planner.run, log_q, push, best)
     return log_q
 
 

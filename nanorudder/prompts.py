@@ -76,7 +76,7 @@ def heal(run: Run, text: Continuation, logits: Tensor) -> int:
         if not piece or "\ufffd" in piece or (count > 1 and not piece[1:].isalnum()):
             continue
         # How likely the tokens as typed are, beside the single tokens that begin with their text.
-        log_p = logits[-1 - count : -1].log_softmax(-1)
+        log_p = logits[-1 - count : -1].log_softmax(-1).cpu()
         rivals = [token for token in run.vocabulary.beginning_with(piece) if [token] != typed]
         odds = (log_p[range(count), typed].sum() - log_p[0, rivals].logsumexp(0)).sigmoid()
         if odds >= (0.5 if in_word else CUT_SHORT) and not piece.endswith(" "):

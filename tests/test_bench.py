@@ -81,7 +81,7 @@ def test_a_blind_sheet_hides_the_methods_and_its_marks_find_them_again(
     Path("kind").write_text("".join(f"{n} 4 {int(x)}\n" for n, x in enumerate(own, 1)))
     Path("harsh").write_text("".join(f"{n} 3 {int(x)}\n" for n, x in enumerate(own, 1)))
     printed = call(bench, *flags, "--marks", "kind", "harsh")
-    assert "| energy | 50% | 100% | 50% (" in printed and "| free | 50% | 0% | 0% (" in printed
+    assert "| energy | 50% | 100% | 50% | (" in printed and "| free | 50% | 0% | 0% | (" in printed
     assert "agree on sense for 0%" in printed
     assert "not the sheet" in refusal(bench, *flags, "--seed", 1, "--marks", "kind")
     with pytest.raises(InputError, match="21 lines"):

@@ -171,21 +171,27 @@ def test_a_replayed_step_writes_the_eager_steps_text(as_on_a_gpu, monkeypatch, m
     save_random(max_position_embeddings=context)
     save_tokenizer()
     monkeypatch.setattr("train.WINDOW", 8)
-    run, graphs = load_run(train.train(TINY_FIT)), []
-    planner = Planner(run, [learned(run, "music")], mode=mode, drafts=4)
+    run, graphs, mixed = load_run(train.train(TINY_FIT)), [], []
+    planner = Planner(run, [learned(run, "music")], mode=mode, drafts=4, speculate=0)
     monkeypatch.setattr(cache, "ROOM", 8)
     monkeypatch.setattr(cache, "GROWTH", 2)
 
+    def watch(step):
+        mixed.append(len(set(step.rows.active.tolist())) == 2)  # some rows have ended
+
     def written():
-        texts = generate(planner, [*PROMPTS, "A"], 60, stop="ou", ignore_eos=True)
+        prompts = [*PROMPTS, "A"]
+        with monkeypatch.context() as patch:  # the first text ends early, at a part of itself
+            patch.setattr(replay, "has_graphs", lambda device: False)
+            stop = generate(planner, prompts, 60, ignore_eos=True)[0].text[20:22]
+        texts = generate(planner, prompts, 60, stop=stop, ignore_eos=True, watch=watch)
         return [(text.token_ids, text.energy) for text in texts]
 
     monkeypatch.setattr(replay, "record", lambda step, device: step)
     eager = written()
     monkeypatch.setattr(replay, "record", lambda *args: graphs.append(1) or traced(*args))
     assert written() == eager
-    lengths = [len(tokens) for tokens, _ in eager]
-    assert min(lengths) < max(lengths) and 1 < len(graphs) < 10  # one for each new cache
+    assert any(mixed) and 1 < len(graphs) < 10  # one for each new cache
 
 
 def test_a_capture_that_fails_costs_one_line_and_no_text(as_on_a_gpu, run, monkeypatch, capsys):

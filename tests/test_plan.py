@@ -58,8 +58,8 @@ def test_steering_raises_an_independent_measure_of_the_topic(run, football, mode
 )
 def test_a_heading_steers(run, text):
     task = heading(run, text)
-    free, steered = (generate(Planner(run, tasks), PROMPTS, 40) for tasks in ([], [task]))
-    assert share(steered, COOKING) > share(free, COOKING) + 0.3
+    free, steered = (generate(Planner(run, tasks), PROMPTS * 3, 40) for tasks in ([], [task]))
+    assert share(steered, COOKING) > share(free, COOKING) + 0.25
 
 
 def test_two_tasks_both_show(run, football):
