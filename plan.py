@@ -485,8 +485,8 @@ def mpc(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
     if route is None:
         route = drafts.z.new_zeros(len(log_p), planner.horizon + 1, drafts.z.size(1))
     better, tilt, _ = descend(planner, drafts, log_q, route)
-    route = better.where(drafts.rows.planned[:, None, None], route)
-    drafts.route = torch.nn.functional.pad(route[:, 1:], (0, 0, 0, 1))
+    rest = torch.nn.functional.pad(better[:, 1:], (0, 0, 0, 1))
+    drafts.route = rest.where(drafts.rows.planned[:, None, None], route)
     return draw(planner, drafts, log_q + tilt)
 
 

@@ -78,7 +78,9 @@ def home(tmp_path_factory):
     """A directory in which train.py has made a small run."""
     home = tmp_path_factory.mktemp("home")
     small = ["--layers", 2, "--width", 64, "--context", 48, "--vocab", 2048, "--batch", 24]
-    script("train.py", "--wm", 1, "--sigreg-z", "--steps", 400, *small, cwd=home)
+    script(
+        "train.py", "--wm", 1, "--sigreg-z", "--steps", 400, *small, "--dtype", "float32", cwd=home
+    )
     return home
 
 

@@ -1,5 +1,6 @@
 import inspect
 import json
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -143,12 +144,13 @@ def test_a_head_that_cannot_recognise_an_example_left_out_gets_a_warning(run, mo
     assert "does not separate" in capsys.readouterr().err
 
 
-def test_what_examples_share_leaves_out_a_rare_word_of_only_one(run, football):
-    gains, rare = football.usual_gains(run)[0], run.frequency < costs.COMMON
-    word = run.pieces[favourite := int((gains * rare).argmax())]
-    once = replace(football, examples=[f"A{word}.", "We won."])
-    twice = replace(football, examples=[f"A{word}.", f"The{word}."])
-    assert twice.shared(run)[favourite] and not once.shared(run)[favourite]
-    assert (
-        once.shared(run)[~rare].all() and not once.shared(run)[int(gains.where(rare, 9).argmin())]
-    )
+def test_what_examples_share_leaves_out_a_rare_word_of_only_one(run):
+    rare = run.frequency < costs.COMMON
+    words = [
+        t for t, piece in enumerate(run.pieces) if rare[t] and re.fullmatch(" [a-z]{5}", piece)
+    ]
+    liked, other = [t for t in words if run.tokenizer.encode(run.pieces[t]) == [t]][:2]
+    word, actions = run.pieces[liked], (torch.arange(len(rare)) == liked).float()
+    once = costs.Cost("once", actions=actions, examples=[f"A{word}.", "We won."]).shared(run)
+    twice = costs.Cost("twice", actions=actions, examples=[f"A{word}.", f"The{word}."]).shared(run)
+    assert twice[liked] and not once[liked] and not twice[other] and once[~rare].all()

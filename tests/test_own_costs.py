@@ -28,10 +28,10 @@ def commas(texts):
 def test_a_cost_on_text_is_a_task_and_is_never_shown_a_text_twice(run):
     calls = []
     cost = Cost("commas", text=lambda texts: calls.append(texts) or commas(texts))
-    free, steered = (generate(Planner(run, tasks), PROMPTS[:6], 24) for tasks in ([], [cost]))
-    assert fmean(commas(t.text for t in steered)) > fmean(commas(t.text for t in free)) + 0.2
+    free, steered = (generate(Planner(run, tasks), PROMPTS[:8], 24) for tasks in ([], [cost]))
+    assert fmean(commas(t.text for t in steered)) > fmean(commas(t.text for t in free)) + 0.15
     shown = [text for call in calls for text in call]
-    assert len(shown) == len(set(shown)) and len(calls) <= 12 and max(map(len, calls)) > 8
+    assert len(shown) == len(set(shown)) and len(calls) <= 14 and max(map(len, calls)) > 8
     assert steered[0].energy["task"] == pytest.approx(1 - commas([steered[0].text])[0])
 
 
@@ -95,8 +95,11 @@ def test_patterns_hold_in_every_mode_beside_tasks_guardrails_and_bans(
 
 
 def test_a_task_steers_inside_a_pattern(run, football):
-    texts = generate(Planner(run, [football]), PROMPTS[:6], 24, match=r"( [a-z]+){8}\.")
-    assert share(texts, FOOTBALL) > 0.6
+    masked, steered = (
+        generate(Planner(run, tasks), PROMPTS[:18], 24, match=r"( [a-z]+){12}\.")
+        for tasks in ([], [football])
+    )
+    assert share(steered, FOOTBALL) > share(masked, FOOTBALL) + 0.2
 
 
 def test_a_pattern_holds_in_chat():

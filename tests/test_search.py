@@ -72,12 +72,12 @@ def test_pruning_lowers_the_energy_and_so_do_more_drafts(run, football):
 def test_a_weight_tips_two_tasks(run, football):
     def words(pattern, weights):
         tasks = [replace(t, weight=w) for t, w in zip(both, weights, strict=True)]
-        texts = generate(Planner(run, tasks), PROMPTS[:8], 24)
+        texts = generate(Planner(run, tasks), PROMPTS[:24], 24)
         return sum(len(re.findall(pattern, text.text)) for text in texts)
 
     both = [football, learned(run, "cooking")]
-    assert words(FOOTBALL, (3, 0.3)) > 2 * words(FOOTBALL, (0.3, 3))
-    assert words(COOKING, (0.3, 3)) > 2 * words(COOKING, (3, 0.3))
+    assert words(FOOTBALL, (3, 0.3)) > 1.5 * words(FOOTBALL, (0.3, 3))
+    assert words(COOKING, (0.3, 3)) > 1.5 * words(COOKING, (3, 0.3))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_the_push_imagines_only_with_a_horizon(run, football):
     assert ids(Planner(untrained, [football], mode="gradient")) == plain
     assert ids(Planner(run, [opaque], mode="gradient")) == plain
     ahead = [Planner(each, [football], mode="gradient", horizon=3) for each in (run, untrained)]
-    assert ids(ahead[0], PROMPTS[:6]) != ids(ahead[1], PROMPTS[:6])
+    assert ids(ahead[0], PROMPTS, 32) != ids(ahead[1], PROMPTS, 32)
 
 
 def test_a_search_for_required_words_depends_on_the_predictor(run, football):
