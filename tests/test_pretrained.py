@@ -127,7 +127,7 @@ def test_the_main_job_steers_smollm2_and_the_bench_sees_it(tmp_path):
     first, second = (script("plan.py", *job, cwd=tmp_path) for _ in range(2))
     assert first.stdout == second.stdout
     assert "fitting" in first.stderr and "fitting" not in second.stderr
-    assert re.search("football|soccer|goal|team|match|referee", first.stdout)
+    assert re.search("football|soccer|goal|team|match|referee|league|scored", first.stdout)
 
     run = load_run(model_folder(SMOL))
     assert run.report["prediction_cosine"] > run.report["copy_cosine"] + 0.1

@@ -37,7 +37,8 @@ def test_costs_judges_the_json_of_plan(home, tmp_path):
 
 
 def test_the_readmes_python_example_runs(run, monkeypatch, capsys):
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    [example] = [each for each in examples if "Instruct" not in each]
     monkeypatch.chdir(run.folder.parent.parent)
     exec(example, {})
     assert len(capsys.readouterr().out.split()) > 3
