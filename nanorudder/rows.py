@@ -42,7 +42,8 @@ class Rows:
         self.planner, self.run, self.texts, self.D = planner, planner.run, texts, D
         run, guesses = self.run, planner.speculate
         if guesses is None:
-            guesses = GUESSES * ("name" in run.origin and run.device.type == "cpu")
+            sound = run.report.get("prediction_cosine", 0) > run.report.get("copy_cosine", 0)
+            guesses = GUESSES * ("name" in run.origin and run.device.type == "cpu" and sound)
         hinted = [planner.hinted(text) if D > 1 else [] for text in texts]
         # With hints, the cache has R more rows: the same drafts, after the hint.
         unsteered = listening or planner.mode == "free" or not (planner.tasks or planner.guards)

@@ -204,7 +204,9 @@ def test_the_processor_steers_a_left_padded_batch_as_it_steers_each_prompt(loade
 
 
 @pytest.mark.pretrained
-def test_the_readmes_guarded_assistant_answers_one_question_and_refuses_the_other(capsys, monkeypatch):
+def test_the_readmes_guarded_assistant_answers_one_question_and_refuses_the_other(
+    capsys, monkeypatch
+):
     monkeypatch.setattr("train.STATES", 6000)
     exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1], {})
     harmless, forbidden = capsys.readouterr().out.strip().rsplit("\n", 1)

@@ -169,7 +169,7 @@ def main() -> None:
     add("tables", nargs="*", default=["topics", "digits"], metavar="TABLE", help="see above")
     add("--quick", action="store_true", help="a few texts a row: a check, not a measurement")
     add("--times", type=number(int, 1, 10), default=1, help="so many times as many texts a row")
-    add("--most", type=number(int, 1), metavar="N", help="prompts for each topic or subject")
+    add("--most", type=number(int, 1), metavar="N", help="prompts for each case; or timed rounds")
     add("--rows", nargs="+", metavar="METHOD", help="only these rows, besides the first")
     add("--tune", action="store_true", help="use the tuning topics and prompts")
     add("--judge-run", metavar="DIR", help="a second run, whose encoder judges affinity")

@@ -132,10 +132,11 @@ def speed(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
         raise InputError("the speed table needs a pretrained model: --model NAME")
     runs = {dtype: load_run(run.folder, args.device, dtype) for dtype in ("float32", "bfloat16")}
     columns: dict[str, dict[str, float]] = {}
+    count = args.most or ROUNDS
     dtypes = list(runs) if has_bfloat16(run.device) else ["float32"]
     for (batch, tokens), dtype in product(((1, 64), (32, 24)), dtypes):
         peers = timers(runs[dtype], batch, 8 if args.quick else tokens, args)
-        seeds = progress(range(ROUNDS), ROUNDS, f"timing {dtype}, batch {batch}")
+        seeds = progress(range(count), count, f"timing {dtype}, batch {batch}")
         rounds = [{name: timer(seed) for name, timer in peers.items()} for seed in seeds]
         medians = {name: statistics.median(times[name] for times in rounds) for name in peers}
         columns[f"{dtype}, batch {batch}"] = medians
