@@ -163,7 +163,7 @@ class Planner:
             rows.prepare(drafts.z)
             extend()
             rows.follow(drafts.z, self.listen(drafts, steered=bool(planner.guards)))
-            if D > 1 and (planner.guards or rows.limited):
+            if D > 1 and (planner.guards or texts[0].bans):
                 drafts.dead_end += rows.blocked(planner.forbidden).square() * rows.active
             for i in rows.stopped():
                 rows.finish(i, planner.energy(drafts), drafts.closeness)  # as its best draft

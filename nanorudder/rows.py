@@ -96,10 +96,10 @@ class Rows:
         for row, draft in enumerate(self):
             bars = (draft.answer, not draft.may_end, draft.healed)
             if draft.matcher and not draft.done:
-                allowed, self.bars[row] = draft.matcher.mask()[: self.barred.size(1)], None
-                barred = self.bar(*bars)
-                barred[: len(allowed)] += 2 * NEVER * ~allowed
-                barred[self.run.tokenizer.ends] = barred[self.run.tokenizer.ends].clamp(min=NEVER)
+                self.bars[row], ends = None, self.run.tokenizer.ends
+                barred, allowed = self.bar(*bars), draft.matcher.mask()[: self.barred.size(1)]
+                barred[: len(allowed)].masked_fill_(~allowed, 2 * NEVER)
+                barred[ends] = barred[ends].clamp(min=NEVER)  # the last resort
                 self.barred[row].copy_(barred)
             elif bars != self.bars[row]:
                 self.bars[row] = bars
