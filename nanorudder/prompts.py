@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from nanorudder.bpe import fragment
 from nanorudder.cache import Prefixes, open_prefixes
 from nanorudder.chat import fitted, with_note
 from nanorudder.continuation import Continuation
@@ -19,8 +20,11 @@ CHAT_HINT = "{}\n\n"
 
 def read(run: Run, text: Continuation, told: bool, hint: str = "", most: int = 10**9) -> list[int]:
     """A hint, the required words if it is `told` of them, and the prompt's last `most` tokens."""
-    context, words = run.model.config.context, ", ".join(text.needs.spelled.values())
-    note = (CHAT_WORDS if text.answer else WORDS).format(words)
+    context, words = run.model.config.context, list(text.needs.spelled.values())
+    if not text.answer:  # a base model would copy a list, so it is told of one rare word at most
+        sizes = {word: len(fragment(run.tokenizer, " " + word)) for word in words}
+        words = [word for word in words if sizes[word] == max(sizes.values()) > 1][:1]
+    note = (CHAT_WORDS if text.answer else WORDS).format(", ".join(words))
     note *= bool(told and words and context >= SMALLEST)
     if text.answer:
         messages = with_note(text.messages, hint and CHAT_HINT.format(hint), note)

@@ -76,6 +76,19 @@ def test_the_proposal_reads_the_examples_before_the_prompt_and_the_energy_does_n
     assert generate(Planner(run, [task], drafts=3), "We", 10, **options)[0].text != text.text
 
 
+def test_a_base_model_is_told_of_one_rare_word_and_never_of_a_list():
+    save_random()
+    save_tokenizer()
+    run = trained(*TINY_FIT)
+    several, common = generate(
+        Planner(run),
+        [{"prompt": "We", "require": words} for words in (["zoo", "Xylora"], "the")],
+        16,
+    )
+    assert run.tokenizer.decode(several.opening).startswith("About Xylora\n\nW")
+    assert "About" not in run.tokenizer.decode(common.opening) and several.satisfied
+
+
 def test_ids_past_the_tokenizers_vocabulary_are_never_written():
     save_random(vocab_size=800)
     save_tokenizer()
