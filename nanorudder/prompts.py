@@ -23,7 +23,8 @@ def read(run: Run, text: Continuation, told: bool, hint: str = "", most: int = 1
     context, words = run.model.config.context, list(text.needs.spelled.values())
     if not text.answer:  # a base model would copy a list, so it is told of one rare word at most
         sizes = {word: len(fragment(run.tokenizer, " " + word)) for word in words}
-        words = [word for word in words if sizes[word] == max(sizes.values()) > 1][:1]
+        longest = max(sizes, key=sizes.__getitem__, default="")
+        words = [longest] if sizes.get(longest, 0) > 1 else []
     note = (CHAT_WORDS if text.answer else WORDS).format(", ".join(words))
     note *= bool(told and words and context >= SMALLEST)
     if text.answer:
@@ -51,17 +52,17 @@ def read_openings(
 ) -> Prefixes:
     """The cache of the prompts, then of their hinted forms if they have any."""
 
-    def read() -> Prefixes:
+    def fill() -> Prefixes:
         rows = [text.opening + text.token_ids for text in texts] + [row for row in hinted if row]
         return open_prefixes(run.model.encoder, rows, max(t.room for t in texts), k, drafts)
 
-    prefixes, healed = read(), False
+    prefixes, healed = fill(), False
     for i, (text, row) in enumerate(zip(texts, hinted, strict=True)):
         if text.heal and len(text.opening) > 1 and row[-1:] in ([], text.opening[-1:]):
             count = heal(run, text, run.model.logits(prefixes.last[i * drafts]))
             hinted[i], healed = row[: len(row) - count], healed or count > 0
         text.heal = False
-    return read() if healed else prefixes
+    return fill() if healed else prefixes
 
 
 def heal(run: Run, text: Continuation, logits: Tensor) -> int:

@@ -153,10 +153,9 @@ def run_table(name: str, args: argparse.Namespace) -> tuple[str, Record]:
     if name == "curve":
         plot(rows, args.out / "curve.png")
     text = f"{len(records)} texts a row, {table.tokens} tokens\n\n{layout(table, rows)}"
-    return (
-        f"{text}\n\n{blind.reading(name, rows, table.marks, args)}" if table.blind else text,
-        rows,
-    )
+    if table.blind:
+        text += f"\n\n{blind.reading(name, rows, table.marks, args)}"
+    return text, rows
 
 
 @guarded
