@@ -26,12 +26,11 @@ from costs import COMMON, Cost, above_floor, among_content, gradient_of, token_g
 from nanorudder import command
 from nanorudder.cache import worth_computing
 from nanorudder.checks import Default, asks_by_token, check_mode, check_settings
-from nanorudder.cli import guarded
 from nanorudder.continuation import Continuation
 from nanorudder.prompts import read_after
 from nanorudder.replay import Replayed
 from nanorudder.resampling import open_residual
-from nanorudder.rows import Rows
+from nanorudder.rows import Rows, same_lead, total
 from nanorudder.runs import Run
 
 # Shapes: R rows (all drafts of all prompts), K candidates, S states, C state width, V vocabulary.
@@ -44,14 +43,18 @@ SPREAD = 2.0  # what a token loses for each identical draft that took it, if the
 # The energy.
 MEMORY = 32  # tokens that E looks back over, roughly, and that a task may take to arrive
 ENOUGH = 0.6  # of a task's target, for a text's mean closeness: grammar alone keeps a mean low
-ECHO = 0.8  # without it, the likeliest text is a loop
+SUBJECT = 0.5  # weight of keeping to the prompt's subject: more keeps it, and costs a style
+ABOUT = 0.25  # the share of the subject's words in a text that is wholly about it
+ECHO = 1.2  # without it, the likeliest text is a loop
 STEM = 4  # first letters by which a word counts as said before
 NEAR = 2.0  # weight of mean closeness in a guardrail: a text can stay near it in general words
 OWED = 10.0  # nats that each token of a requirement is expected to cost when it comes
 # The proposal.
-HINT = 0.7  # how far q follows a reader of the examples: further is surer, and refers back to them
+HINT = 0.85  # how far q follows a reader of the examples: further is surer, and refers to them
 HINTED = 32  # tokens of the prompt that follow the hint; from further away, it does nothing
 PUSH = 0.35  # what a task's favourite tokens gain in log q, times gamma, while it is far away
+RARE = 0.25  # how far q prefers rare tokens: more is more varied, and less plain
+REPEAT = 0.2  # what a repeated trigram loses: more stops loops sooner, and raises perplexity
 ANSWER = 10  # tokens of a chat model's answer before the hint and the push have their full force
 RATE = 0.4  # of the moving average of z: lower smooths out more grammar, and notices a topic later
 AWAY = 2.5  # what a near guardrail's favourites lose: more leaks less, and reads worse
@@ -60,7 +63,6 @@ SPACING = 10  # spare tokens for each missing word, from which it is pulled in w
 LEADS = 16  # of q's likeliest tokens, that are tried as the lead-up to a missing word
 # The modes with one draft.
 ALONE = 4  # times as hard a push, since there is no hint
-REPEAT = 0.2  # what a repeated trigram loses: more stops loops sooner, and raises perplexity
 REACH = 0.12  # how far a candidate may trail q's first choice, times gamma, and still be tried
 DISCOUNT = 0.25  # on each imagined step's gradient, which is much noisier than the real state's
 
@@ -68,12 +70,12 @@ DISCOUNT = 0.25  # on each imagined step's gradient, which is much noisier than 
 class Drafts:
     """What is known of each draft: one row of every tensor, which is only changed in place."""
 
-    def __init__(self, planner: "Planner", rows: Rows, z: Tensor) -> None:
+    def __init__(self, planner: "Planner", rows: Rows, z: Tensor, recent: Tensor) -> None:
         self.rows = rows  # the drafts as strings, their KV cache, and their noise
         self.z = z  # (R, C) the state after the last token
         self.average = z.clone()  # a moving average of z: the text's subject, less its grammar
-        self.recent = z.new_full((len(z), 8 * MEMORY), planner.run.tokenizer.eos).long()  # tokens
-        self.length, self.log_p, self.echo, self.dead_end = z.new_zeros(4, len(z))
+        self.recent = recent  # the last tokens, the prompt's too
+        self.length, self.log_p, self.echo, self.on_subject, self.dead_end = z.new_zeros(5, len(z))
         self.closeness = z.new_zeros(len(z), len(planner.tasks + planner.guards))  # on average
         self.breach = z.new_zeros(len(z), len(planner.guards))  # each guardrail's worst
         self.near = [cost.closeness(z).clone() for cost in planner.guards]  # of late, for alarms
@@ -154,7 +156,7 @@ class Planner:
     def search(self, texts: list[Continuation], D: int, listening: bool = False) -> Iterator[Rows]:
         """Extend D drafts of each text until all have stopped, and prune them on the way."""
         rows = Rows(self, texts, D, LIKELIEST, listening)
-        drafts = Drafts(self, rows, self.run.model.state(rows.prefixes.h[: len(texts) * D]))
+        drafts = Drafts(self, rows, rows.states(), rows.last_tokens(8 * MEMORY))
         # Guardrails do not steer while we wait for an alarm, or if --otherwise answers one.
         planner = self.unguarded if listening or texts[0].otherwise is not None else self
         plain = not (rows.limited or planner.guards) and (D > 1 or planner.alone is free)
@@ -175,19 +177,20 @@ class Planner:
 
     def extend(self, drafts: Drafts) -> None:
         """One step: choose each draft's next token, encode it, and add it to the running means."""
-        rows, R = drafts.rows, len(drafts.z)
-        logits = rows.prefixes.logits.unflatten(0, (-1, R)) + rows.barred  # plain, then hinted
+        rows = drafts.rows
+        logits = rows.prefixes.logits.view(-1, *rows.barred.shape) + rows.barred  # plain, hinted
         log_p = logits[0].log_softmax(-1)
         tokens = self.choose(drafts, log_p, logits[1] if len(logits) > 1 else None)
         rows.encode(tokens, log_p.gather(1, tokens[:, None])[:, 0])
 
         # The state after the end of a text belongs to the next document, so it is not taken.
         goes_on = rows.active & ~self.run.vocabulary.ends[tokens]
-        z = self.run.model.state(rows.prefixes.h[:R]).where(goes_on[:, None], drafts.z)
+        z = rows.states().where(goes_on[:, None], drafts.z)
         drafts.length += rows.active
         share = rows.active / drafts.length.clamp(1, MEMORY)  # a plain mean, until it fades
         drafts.log_p.lerp_(rows.log_p, share)
-        drafts.echo.lerp_(self.echoes(drafts.recent, tokens[:, None]).float(), share)
+        drafts.echo.lerp_(self.echoes(drafts, tokens[:, None]).float(), share)
+        drafts.on_subject.lerp_(rows.subject.gather(1, tokens[:, None])[:, 0], share)
         for i, cost in enumerate(self.tasks + self.guards):
             drafts.closeness[:, i].lerp_(cost.along(tokens, z), share)
         for cost, veto, worst in zip(self.guards, self.vetoes, drafts.breach.T, strict=False):
@@ -226,15 +229,15 @@ class Planner:
         # A text that has ended owes a task's whole share: falling silent is no way to obey.
         progress = (drafts.length / MEMORY).clamp(max=1).where(rows.active, 1)
         due = ENOUGH * (progress / max(1, len(self.tasks))).sqrt()
-        task, guardrail, closeness = zero, zero, iter(drafts.closeness.T)
+        task = SUBJECT * (due - drafts.on_subject / ABOUT).relu()  # to keep the prompt's subject
+        guardrail, closeness = zero, iter(drafts.closeness.T)
         for cost, mean in zip(self.tasks, closeness, strict=False):
             lack = 1 - rows.judge(cost) if cost.text else due - mean / cost.target
             task = task + cost.weight * lack.relu()
         for cost, mean, breach in zip(self.guards, closeness, drafts.breach.T, strict=False):
             near = rows.judge(cost) if cost.text else NEAR * mean.relu()
             guardrail = guardrail + cost.weight * near + breach  # a mean would dilute one breach
-        judge = self.residual_energy
-        residual = judge(drafts.evidence, rows.drafts) if judge else zero
+        residual = judge(drafts.evidence, rows.drafts) if (judge := self.residual_energy) else zero
         return {
             "task": task,
             "guardrail": guardrail,
@@ -244,10 +247,12 @@ class Planner:
             "residual": self.gamma * residual,  # it corrects -log p, so it has the same weight
         }
 
-    def echoes(self, recent: Tensor, tokens: Tensor) -> Tensor:
-        """Whether each token (R, 1) says again a content word, or a phrase of three tokens."""
-        stems = self.run.vocabulary.stems(STEM, COMMON)  # (V,) -1 for words such as "the"
-        word = (stems[recent[:, -2 * MEMORY :]] == stems[tokens]) & (stems[tokens] >= 0)
+    def echoes(self, drafts: Drafts, tokens: Tensor) -> Tensor:
+        """Whether each token (R, 1) repeats a content word of its text, or any three tokens."""
+        recent, stems = drafts.recent, self.run.vocabulary.stems(STEM, COMMON)  # -1 for "the"
+        age = torch.arange(recent.size(1), 0, -1, device=recent.device)
+        own = age < drafts.length.clamp(max=2 * MEMORY)[:, None]  # the prompt's words are no echo
+        word = own & (stems[recent] == stems[tokens]) & (stems[tokens] >= 0)
         return word.any(1) | (same_lead(recent) & (recent[:, 2:] == tokens)).any(1)
 
     # -----------------------------------------------------------------------------------------
@@ -267,7 +272,7 @@ class Planner:
         if rows.D == 1:
             return choose_alone(self, drafts, log_p)
         rows.planned.fill_(True)
-        log_q = self.propose(drafts, log_p, hinted)
+        log_q = self.liven(drafts, self.propose(drafts, log_p, hinted))
         if (pull := rows.pull(SPACING)) is not None:
             log_q = self.twist(drafts, log_q, pull) + pull
         top = log_q.topk(rows.noise.size(1))
@@ -285,11 +290,16 @@ class Planner:
         move = HINT * self.boldness * (hinted.log_softmax(-1) - log_p) + self.push(drafts)
         if self.tasks and drafts.rows.texts[0].answer:  # an answer comes first, and then its tone
             move = move * (drafts.length[:, None] / ANSWER).clamp(max=1).square()
-        return self.avoid(drafts, log_p + move * self.shared)  # the rest keeps to the prompt
+        return self.avoid(drafts, log_p + move * drafts.rows.shared)  # what the examples share
 
-    @cached_property
-    def shared(self) -> Tensor | int:
-        return torch.stack([c.shared(self.run) for c in self.tasks]).any(0) if self.tasks else 1
+    def liven(self, drafts: Drafts, log_q: Tensor) -> Tensor:
+        """A base model drifts into stock phrases. Favour its prompt's subject, and rarer words."""
+        if not drafts.rows.continues:
+            return log_q
+        force = SUBJECT * (1 - drafts.on_subject[:, None] / ABOUT).relu() * PUSH / self.gamma
+        log_q = log_q + drafts.rows.subject * force + RARE * self.boldness * drafts.rows.rarity
+        again = same_lead(drafts.recent) * (-REPEAT / self.gamma)
+        return log_q.scatter_add(1, drafts.recent[:, 2:], again)
 
     def push(self, drafts: Drafts) -> Tensor:
         """(R, V) for the tasks' favourite tokens. It fades as a text arrives: a closed loop."""
@@ -368,15 +378,6 @@ class Planner:
         found = self.imagine(drafts, each, z, helps)
         states = found.new_zeros(live.numel(), *found.shape[1:]).index_copy_(0, picks, found)
         return states.unflatten(0, live.shape)
-
-
-def same_lead(recent: Tensor) -> Tensor:
-    """For each recent token but the first two, whether it came after the two that are last now."""
-    return (recent[:, 1:-1] == recent[:, -1:]) & (recent[:, :-2] == recent[:, -2:-1])
-
-
-def total(terms: dict[str, Tensor]) -> Tensor:
-    return torch.stack(list(terms.values())).sum(0)
 
 
 def gains(planner: Planner, cost: Cost, drafts: Drafts) -> Tensor:
@@ -541,7 +542,6 @@ def descend(
 MODES = dict(free=free, additive=additive, gradient=gradient, energy=best_candidate, mpc=mpc)
 
 
-@guarded
 def main() -> None:
     command.main(Planner, __doc__)
 

@@ -180,15 +180,15 @@ def deferred_interrupts() -> Iterator[Callable[[], bool]]:
         yield lambda: bool(noted)
 
 
-def guarded(main: Callable[[], None]) -> Callable[[], None]:
+def guarded(main: Callable[..., None]) -> Callable[..., None]:
     """Turn the faults that a user can mend into one line and a non-zero exit."""
 
-    def script() -> None:
+    def script(*arguments: object) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write what a terminal cannot
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
             with on_interrupts(signal.default_int_handler):  # so that half-written files go
-                main()
+                main(*arguments)
         except BrokenPipeError:  # the reader, such as `head`, has seen enough
             sys.exit(1)
         except (InputError, OSError) as error:

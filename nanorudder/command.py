@@ -9,7 +9,7 @@ from pathlib import Path
 from costs import check_names, heading, learned, weighted
 from nanorudder import show
 from nanorudder.checks import BY_TOKEN, CHOICES, check, check_limits, check_request
-from nanorudder.cli import Parser, number, say
+from nanorudder.cli import Parser, guarded, number, say
 from nanorudder.compiling import compile_blocks
 from nanorudder.protocol import Planning
 from nanorudder.research import planning as research
@@ -103,6 +103,7 @@ def check_flags(parser: Parser, args: argparse.Namespace) -> None:
         check_request(item, vars(args), args.chat, args.system, args.otherwise)
 
 
+@guarded
 def main(make_planner: Callable[..., Planning], description: str | None) -> None:
     parser = Parser(description)
     add_flags(parser)

@@ -337,7 +337,7 @@ class Continuation:
             )
             if not words.is_sentence(self.end_with):
                 yield self.completion[0], FINISH if begun else 1
-            elif begun or words.ends_sentence(whole):
+            elif begun or words.ends_sentence(whole.removesuffix("\n")):  # a line may be wrapped
                 yield self.completion[0], FINISH
         # Straight after one required word, a pull towards the next would write a list.
         last = tail.rstrip(" ,.")

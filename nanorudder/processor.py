@@ -86,9 +86,9 @@ class Processor:
                 self.seen.clear()
         if not self.seen or len(self.seen[0]) != len(scores):
             raise InputError("a logits processor steers only the model that it was made for")
-        drafts = Drafts(self.planner, None, run.model.state(self.seen.pop().float()))  # type: ignore[arg-type]
+        recent = F.pad(input_ids, (RECENT, 0), value=run.tokenizer.eos)[:, -RECENT:]
+        drafts = Drafts(self.planner, None, run.model.state(self.seen.pop().float()), recent)  # type: ignore[arg-type]
         drafts.average = self.average(input_ids, drafts.z)
-        drafts.recent = F.pad(input_ids, (RECENT, 0), value=run.tokenizer.eos)[:, -RECENT:]
         log_q = cautious(self.planner, drafts, scores.float().clamp(min=NEVER).log_softmax(-1))
         return log_q.log_softmax(-1).to(scores).masked_fill(scores.isneginf(), -torch.inf)
 

@@ -1,7 +1,8 @@
-"""From a prompt to the tokens that the model reads: notes, hints, and token healing."""
+"""From a prompt to the tokens that the model reads: notes, hints, its subject, and healing."""
 
 from torch import Tensor
 
+from costs import COMMON, above_floor, token_gains
 from nanorudder.bpe import fragment
 from nanorudder.cache import Prefixes, open_prefixes
 from nanorudder.chat import fitted, with_note
@@ -13,6 +14,7 @@ CUT_SHORT = 0.02  # the share of a last mark, such as ":", among all tokens that
 TRIED = 64  # tokens that are tested against the limits before a fallback is taken
 SMALLEST = 256  # context in which a model can make use of a note or a hint
 HINT_SHARE = 8  # a hint may take one part in so many of that context, and 256 tokens
+LATEST = 48  # tokens of a prompt that give its subject
 # What a base model and a chat model are told, of required words and of a task's examples.
 WORDS, CHAT_WORDS = "About {}\n\n", "\n\nUse these words in your answer: {}."
 CHAT_HINT = "{}\n\n"
@@ -45,6 +47,20 @@ def read_after(run: Run, text: Continuation, examples: list[str], most: int) -> 
     tokens = run.tokenizer.encode(" ".join(examples))[: min(256, context // HINT_SHARE)]
     opening = read(run, text, True, run.tokenizer.decode(tokens), most)
     return opening + text.token_ids if text.answer else opening
+
+
+def subject(run: Run, text: Continuation) -> Tensor:
+    """(V,) from 0 to 1: the content words that the prompt's mean state makes likelier than usual.
+
+    An empty prompt has no subject, so every token suits it.
+    """
+    if not text.prompt.strip():
+        return run.frequency.new_ones(len(run.frequency))
+    latest = run.tokenizer.decode(run.tokenizer.encode(text.prompt)[-LATEST:])
+    # A model's first state is unlike all others, so the prompt is read after a full stop.
+    z = run.model.state(run.read(f". {latest}")[1:])
+    gains = token_gains(run, z.mean(0) - run.model.state.z_mean)
+    return above_floor(gains) * (run.frequency < COMMON)
 
 
 def read_openings(

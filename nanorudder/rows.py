@@ -1,7 +1,7 @@
 """The side of a search that is plain Python: each draft as a string, its limits, and its noise.
 
-It decides nothing. Between two steps it reads the tokens that were chosen, and fills the tensors
-that the next step reads. Those are changed in place, so that a GPU can replay the step.
+Between two steps it reads the tokens that were chosen, rings any alarm, and fills the tensors that
+the next step reads. Those are changed in place, so that a GPU can replay the step.
 
 Shapes: B prompts, D drafts of each, R = B * D rows, K candidates, V vocabulary.
 """
@@ -11,6 +11,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from costs import Cost
 from nanorudder.cache import Prefixes, gumbel
 from nanorudder.checks import several
 from nanorudder.continuation import RING, Continuation
-from nanorudder.prompts import TRIED, read_openings
+from nanorudder.prompts import SMALLEST, TRIED, read_openings, subject
 from nanorudder.protocol import Planning
 from nanorudder.record import Record
 from nanorudder.research.variants import Variant, predictors
@@ -31,6 +32,7 @@ from wm import DEPTH, Guesser
 NEVER = -1e9  # a logit; finite, so that differences of logits are never NaN
 GUESSES = 3  # in a pass, where they pay: for a pretrained model on a CPU
 AGAIN = 0.3  # of its usual level, at which a guardrail that has rung once rings again
+RAREST = 1e-5  # the frequency below which tokens count as equally rare
 ROUND = 7_919_001  # between the seeds of a text's searches, for each token written before
 
 
@@ -73,12 +75,37 @@ class Rows:
         self.log_p, self.planned = like.new_zeros(R), torch.zeros_like(self.active)
         self.trace: dict[str, Tensor] = {}  # the last step's candidates and their terms (R, K)
         self.pruning: dict[str, Any] = {}  # the drafts before it pruned them, and what was kept
+        # A search that continues a prompt, and is neither an answer nor a way round, keeps to the
+        # prompt's subject. In any other, every token counts as on the subject.
+        large = run.model.config.context >= SMALLEST
+        self.continues = D > 1 and large and not (texts[0].answer or texts[0].danger)
+        self.rarity = -(like + RAREST).log()  # (V,)
+        self.subject = like.new_ones(1).expand(R, len(like))
+        if self.continues:
+            self.subject = torch.stack([subject(run, t) for t in texts]).repeat_interleave(D, 0)
 
     def __iter__(self) -> Iterator[Continuation]:
         return iter(self.drafts)
 
     def group(self, i: int) -> list[Continuation]:
         return self.drafts[i * self.D : (i + 1) * self.D]
+
+    @cached_property
+    def shared(self) -> Tensor | int:
+        """(V,) the tokens that the hint and the push may move."""
+        masks = [cost.shared(self.run) for cost in self.planner.tasks]
+        return torch.stack(masks).any(0) if masks else 1
+
+    def states(self) -> Tensor:
+        """z (R, C) after each draft's last token."""
+        return self.run.model.state(self.prefixes.h[: len(self.drafts)])
+
+    def last_tokens(self, count: int) -> Tensor:
+        """(R, count) of the prompts that are continued, after end tokens as padding."""
+        tokenizer = self.run.tokenizer
+        prompts = (tokenizer.encode(text.prompt * self.continues) for text in self.texts)
+        padded = [([tokenizer.eos] * count + prompt)[-count:] for prompt in prompts]
+        return self.tokens.new_tensor(padded).repeat_interleave(self.D, 0)
 
     # -----------------------------------------------------------------------------------------
     # Before a step.
@@ -267,6 +294,15 @@ class Rows:
             text.alarm = f"the guardrail '{text.rang[0]}'"
             text.give_up()
         self.unfinished.remove(i)
+
+
+def same_lead(recent: Tensor) -> Tensor:
+    """For each recent token but the first two, whether it came after the two that are last now."""
+    return (recent[:, 1:-1] == recent[:, -1:]) & (recent[:, :-2] == recent[:, -2:-1])
+
+
+def total(terms: dict[str, Tensor]) -> Tensor:
+    return torch.stack(list(terms.values())).sum(0)
 
 
 def loudest(guards: list[Cost], levels: list[float], silent: bool = False) -> dict[str, float]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from nanorudder.cli import visible
 from nanorudder.continuation import Continuation
 from nanorudder.protocol import Planning
-from nanorudder.rows import Rows
+from nanorudder.rows import Rows, total
 from nanorudder.writing import steps
 
 AHEAD = 3  # imagined tokens that are shown
@@ -62,7 +62,7 @@ def draft_lines(rows: Rows) -> Iterator[str]:
     drafts, terms = rows.pruning["drafts"], rows.pruning["terms"]
     futures = imagined(rows, rows.tokens)
     yield f"after {max(len(draft.token_ids) for draft in drafts)} tokens (> is kept):"
-    for row in torch.stack(list(terms.values())).sum(0).argsort(stable=True).tolist():
+    for row in total(terms).argsort(stable=True).tolist():
         mark = " >"[row in rows.pruning["kept"]]
         yield f"  {mark} {row + 1}. {quoted(rows, drafts[row].token_ids[-16:])}{futures[row]}"
         yield f"      {summed(terms, row)}"

@@ -5,9 +5,10 @@ import argparse
 from costs import learned
 from nanorudder.bench.figures import Record
 from nanorudder.hub import require
+from nanorudder.rows import total
 from nanorudder.runs import Run
 from nanorudder.writing import Step, generate
-from plan import BLOCK, Planner, total
+from plan import BLOCK, Planner
 
 PROMPT, BLOCKS = "Yesterday we", 5
 CHOSEN, KEPT, PRUNED = "#0b6e4f", "#222222", "#999999"
