@@ -48,12 +48,13 @@ ABOUT = 0.25  # the share of the subject's words in a text that is wholly about 
 ECHO = 1.2  # without it, the likeliest text is a loop
 STEM = 4  # first letters by which a word counts as said before
 NEAR = 2.0  # weight of mean closeness in a guardrail: a text can stay near it in general words
-OWED = 10.0  # nats that each token of a requirement is expected to cost when it comes
+OWED = 7.0  # nats that each token of a requirement is expected to cost when it comes
 # The proposal.
 HINT = 0.85  # how far q follows a reader of the examples: further is surer, and refers to them
 HINTED = 32  # tokens of the prompt that follow the hint; from further away, it does nothing
 PUSH = 0.35  # what a task's favourite tokens gain in log q, times gamma, while it is far away
-RARE = 0.25  # how far q prefers rare tokens: more is more varied, and less plain
+RARE = 0.25  # how far q prefers rare tokens, with a task: more is more varied, and less plain
+TAME = 3  # times the caution, with no task: requirements bring in enough that is unlikely
 REPEAT = 0.2  # what a repeated trigram loses: more stops loops sooner, and raises perplexity
 ANSWER = 10  # tokens of a chat model's answer before the hint and the push have their full force
 RATE = 0.4  # of the moving average of z: lower smooths out more grammar, and notices a topic later
@@ -114,8 +115,7 @@ class Planner:
         self.tasks = [cost.on(self.run) for cost in self.tasks if cost.weight]
         self.guards = [cost.on(self.run, guardrail=True) for cost in self.guards]
         self.boldness = min(1, GAMMA / self.gamma)  # a large gamma turns the proposal off too
-        # Only the energy mode keeps several drafts. A setting that is about single tokens, such
-        # as `candidates` or a `horizon` that was given, asks for one draft there too.
+        # A setting about single tokens, such as `candidates` or `horizon`, asks for one draft.
         self.drafts = 1 if asks_by_token(self) else self.drafts
         self.searches = self.mode == "energy" and self.drafts > 1
         check_mode(self)
@@ -276,8 +276,8 @@ class Planner:
         if (pull := rows.pull(SPACING)) is not None:
             log_q = self.twist(drafts, log_q, pull) + pull
         top = log_q.topk(rows.noise.size(1))
-        temperature = self.temperature / (1 + self.caution * self.boldness)
-        scores = top.values + temperature * rows.noise  # with Gumbel noise, the argmax is a sample
+        caution = self.caution * self.boldness * (TAME if rows.continues and not self.tasks else 1)
+        scores = top.values + self.temperature / (1 + caution) * rows.noise  # argmax is a sample
         if rows.limited or self.guards:
             # Twins part, or they would all follow one set phrase, whose end may be forbidden.
             return rows.parted(top.indices, scores, log_q, SPREAD)
@@ -294,10 +294,10 @@ class Planner:
 
     def liven(self, drafts: Drafts, log_q: Tensor) -> Tensor:
         """A base model drifts into stock phrases. Favour its prompt's subject, and rarer words."""
-        if not drafts.rows.continues:
+        if not (rows := drafts.rows).continues:
             return log_q
         force = SUBJECT * (1 - drafts.on_subject[:, None] / ABOUT).relu() * PUSH / self.gamma
-        log_q = log_q + drafts.rows.subject * force + RARE * self.boldness * drafts.rows.rarity
+        log_q = log_q + rows.subject * force + rows.rarity * RARE * self.boldness * bool(self.tasks)
         again = same_lead(drafts.recent) * (-REPEAT / self.gamma)
         return log_q.scatter_add(1, drafts.recent[:, 2:], again)
 
