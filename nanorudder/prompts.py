@@ -1,5 +1,6 @@
 """From a prompt to the tokens that the model reads: notes, hints, its subject, and healing."""
 
+import torch
 from torch import Tensor
 
 from costs import COMMON, above_floor, token_gains
@@ -54,9 +55,9 @@ def subject(run: Run, text: Continuation) -> Tensor:
 
     An empty prompt has no subject, so every token suits it.
     """
-    if not text.prompt.strip():
-        return run.frequency.new_ones(len(run.frequency))
     latest = run.tokenizer.decode(run.tokenizer.encode(text.prompt)[-LATEST:])
+    if not latest.strip():
+        return torch.ones_like(run.frequency)
     # A model's first state is unlike all others, so the prompt is read after a full stop.
     z = run.model.state(run.read(f". {latest}")[1:])
     gains = token_gains(run, z.mean(0) - run.model.state.z_mean)

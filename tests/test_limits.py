@@ -226,6 +226,17 @@ def test_an_ending_that_is_a_sentence_starts_one_in_the_last_part(run):
     assert sum(len(text.token_ids) < 95 for text in texts) >= 4
 
 
+@pytest.mark.parametrize(
+    ("prompt", "offered"),
+    [("It was.", True), ("It was.\n", True), ("A title\n\n", True), ("It was the\n", False)],
+)
+def test_an_ending_is_not_offered_where_a_line_is_only_wrapped(run, prompt, offered):
+    text = Continuation(prompt, run.tokenizer, end_with="We all went home.", room=100)
+    text.reserve()
+    text.room = 25
+    assert bool(list(text.wanted(plan.SPACING))) == offered
+
+
 def test_nothing_ends_a_text_before_min_tokens(run):
     short, long = (generate(Planner(run), "We", 30, stop=" ", min_tokens=n)[0] for n in (0, 9))
     assert len(short.token_ids) < 9 < len(long.token_ids) < 30

@@ -109,6 +109,15 @@ def test_least_squares_finds_a_linear_world_before_any_step(encoder):
     assert prediction_loss(model, z, tokens, 0, encoder.token_head, every=1)[0] < before / 100
 
 
+def test_least_squares_on_about_as_many_states_as_inputs_still_beats_the_mean(encoder):
+    model, tokens = WorldModel(encoder), torch.randint(1, 50, (264, 2))
+    first = torch.randn(264, 32)
+    z = torch.stack((first, 0.7 * first + 0.7 * torch.randn(264, 32)), dim=1)
+    fit_linear_part(model, tokens[:64], z[:64])
+    error, _ = prediction_loss(model, z[64:], tokens[64:], 0, encoder.token_head, every=1)
+    assert error < z[64:, 1].square().mean()
+
+
 def test_the_loss_asks_what_an_imagined_state_says(encoder):
     model, tokens = WorldModel(encoder), torch.tensor([[1, 2]])
     z = torch.zeros(1, 2, 32).index_fill(1, torch.tensor([1]), 0.5).requires_grad_()

@@ -57,6 +57,48 @@ def test_a_word_of_the_prompt_is_no_echo_and_a_word_of_the_text_is(run):
     assert echo(" zebra") == 0 < echo(" zebra zebra")
 
 
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """The test model's context is too short for it to count as one that continues a subject."""
+    monkeypatch.setattr("nanorudder.rows.SMALLEST", 0)
+
+
+def test_a_steered_text_keeps_to_its_prompts_subject(run, as_if_large, monkeypatch):
+    def words(pattern, prompt):
+        texts = generate(Planner(run), [prompt] * 12, 40, end_with=".", min_tokens=30)
+        return sum(len(re.findall(pattern, text.text)) for text in texts)
+
+    soup = "She fried the onions in butter, and put the bread in the oven."
+    kept = words(COOKING, soup)
+    monkeypatch.setattr(plan, "SUBJECT", 0)
+    assert kept > 1.2 * words(COOKING, soup)
+
+
+def test_a_phrase_of_a_continued_prompt_is_an_echo_and_its_words_are_not(run, as_if_large):
+    def echo(ending):
+        tokens = len(run.tokenizer.encode(ending))
+        [text] = generate(Planner(run), "We saw a ball in the", tokens, end_with=ending, heal=False)
+        return text.energy["echo"]
+
+    assert echo(" ball") == 0 < echo(" ball in the")
+
+
+@pytest.mark.parametrize("prompt", ["", " ", "A dog" + "\n" * 200])
+def test_a_prompt_without_a_subject_owes_none(run, as_if_large, prompt):
+    assert generate(Planner(run), prompt, 8, require="the")[0].energy["task"] == 0
+
+
+def test_rarity_makes_texts_less_alike_and_a_batch_changes_none(
+    run, football, as_if_large, monkeypatch
+):
+    planner = Planner(run, [football])
+    varied = ids(planner, PROMPTS[:12], 32)
+    assert ids(planner, PROMPTS[:1], 32) == varied[:1]
+    monkeypatch.setattr(plan, "RARE", 0)
+    plain = ids(planner, PROMPTS[:12], 32)
+    assert len(set().union(*varied)) > len(set().union(*plain))
+
+
 def test_pruning_lowers_the_energy_and_so_do_more_drafts(run, football):
     class Unpruned(Planner):
         def prune(self, drafts):
