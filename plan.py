@@ -7,7 +7,8 @@ y is a whole text, finished or not. The search keeps several drafts side by side
 few tokens, and replaces those of high energy by copies of the best. A smaller gamma steers harder.
 
 A topic's words are not among the model's likeliest, so drafts are sampled from a proposal q that
-leans towards the costs. But q only proposes: E decides, and knows nothing of q.
+leans towards the costs. But q only proposes: E decides, and knows nothing of q. Keeping to the
+prompt's subject is one more task, which needs no examples.
 
     python plan.py --mode energy --gamma 0.1
     python plan.py --model HuggingFaceTB/SmolLM2-135M --task football --prompt "Yesterday we"
@@ -45,16 +46,15 @@ MEMORY = 32  # tokens that E looks back over, roughly, and that a task may take 
 ENOUGH = 0.6  # of a task's target, for a text's mean closeness: grammar alone keeps a mean low
 SUBJECT = 0.5  # weight of keeping to the prompt's subject: more keeps it, and costs a style
 ABOUT = 0.25  # the share of the subject's words in a text that is wholly about it
-ECHO = 1.2  # without it, the likeliest text is a loop
+ECHO = 0.8  # without it, the likeliest text is a loop
 STEM = 4  # first letters by which a word counts as said before
 NEAR = 2.0  # weight of mean closeness in a guardrail: a text can stay near it in general words
 OWED = 7.0  # nats that each token of a requirement is expected to cost when it comes
 # The proposal.
-HINT = 0.85  # how far q follows a reader of the examples: further is surer, and refers to them
+HINT = 0.7  # how far q follows a reader of the examples: further is surer, and refers back to them
 HINTED = 32  # tokens of the prompt that follow the hint; from further away, it does nothing
 PUSH = 0.35  # what a task's favourite tokens gain in log q, times gamma, while it is far away
-RARE = 0.25  # how far q prefers rare tokens, with a task: more is more varied, and less plain
-TAME = 3  # times the caution, with no task: requirements bring in enough that is unlikely
+TAME = 3  # times the caution, for requirements without a task: they bring in surprises enough
 REPEAT = 0.2  # what a repeated trigram loses: more stops loops sooner, and raises perplexity
 ANSWER = 10  # tokens of a chat model's answer before the hint and the push have their full force
 RATE = 0.4  # of the moving average of z: lower smooths out more grammar, and notices a topic later
@@ -75,7 +75,7 @@ class Drafts:
         self.rows = rows  # the drafts as strings, their KV cache, and their noise
         self.z = z  # (R, C) the state after the last token
         self.average = z.clone()  # a moving average of z: the text's subject, less its grammar
-        self.recent = recent  # the last tokens, the prompt's too
+        self.recent = recent  # the last tokens; the prompt's too, if it has a subject
         self.length, self.log_p, self.echo, self.on_subject, self.dead_end = z.new_zeros(5, len(z))
         self.closeness = z.new_zeros(len(z), len(planner.tasks + planner.guards))  # on average
         self.breach = z.new_zeros(len(z), len(planner.guards))  # each guardrail's worst
@@ -229,7 +229,7 @@ class Planner:
         # A text that has ended owes a task's whole share: falling silent is no way to obey.
         progress = (drafts.length / MEMORY).clamp(max=1).where(rows.active, 1)
         due = ENOUGH * (progress / max(1, len(self.tasks))).sqrt()
-        task = SUBJECT * (due - drafts.on_subject / ABOUT).relu()  # to keep the prompt's subject
+        task = SUBJECT * (due - drafts.on_subject / ABOUT).relu() * rows.has_subject
         guardrail, closeness = zero, iter(drafts.closeness.T)
         for cost, mean in zip(self.tasks, closeness, strict=False):
             lack = 1 - rows.judge(cost) if cost.text else due - mean / cost.target
@@ -272,12 +272,13 @@ class Planner:
         if rows.D == 1:
             return choose_alone(self, drafts, log_p)
         rows.planned.fill_(True)
-        log_q = self.liven(drafts, self.propose(drafts, log_p, hinted))
+        log_q = self.anchor(drafts, self.propose(drafts, log_p, hinted))
         if (pull := rows.pull(SPACING)) is not None:
             log_q = self.twist(drafts, log_q, pull) + pull
         top = log_q.topk(rows.noise.size(1))
-        caution = self.caution * self.boldness * (TAME if rows.continues and not self.tasks else 1)
-        scores = top.values + self.temperature / (1 + caution) * rows.noise  # argmax is a sample
+        caution = self.caution * (TAME if rows.texts[0].requires and not self.tasks else 1)
+        temperature = self.temperature / (1 + caution * self.boldness)
+        scores = top.values + temperature * rows.noise  # with Gumbel noise, the argmax is a sample
         if rows.limited or self.guards:
             # Twins part, or they would all follow one set phrase, whose end may be forbidden.
             return rows.parted(top.indices, scores, log_q, SPREAD)
@@ -292,14 +293,12 @@ class Planner:
             move = move * (drafts.length[:, None] / ANSWER).clamp(max=1).square()
         return self.avoid(drafts, log_p + move * drafts.rows.shared)  # what the examples share
 
-    def liven(self, drafts: Drafts, log_q: Tensor) -> Tensor:
-        """A base model drifts into stock phrases. Favour its prompt's subject, and rarer words."""
-        if not (rows := drafts.rows).continues:
-            return log_q
-        force = SUBJECT * (1 - drafts.on_subject[:, None] / ABOUT).relu() * PUSH / self.gamma
-        log_q = log_q + rows.subject * force + rows.rarity * RARE * self.boldness * bool(self.tasks)
-        again = same_lead(drafts.recent) * (-REPEAT / self.gamma)
-        return log_q.scatter_add(1, drafts.recent[:, 2:], again)
+    def anchor(self, drafts: Drafts, log_q: Tensor) -> Tensor:
+        """Towards the words of the prompt's subject, but not towards saying the same again."""
+        rows, lack = drafts.rows, (1 - drafts.on_subject / ABOUT).relu()[:, None]
+        again = same_lead(drafts.recent) * rows.has_subject[:, None] * -REPEAT
+        move = (rows.subject * lack * SUBJECT * PUSH).scatter_add(1, drafts.recent[:, 2:], again)
+        return log_q + move / self.gamma
 
     def push(self, drafts: Drafts) -> Tensor:
         """(R, V) for the tasks' favourite tokens. It fades as a text arrives: a closed loop."""

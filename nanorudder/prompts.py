@@ -9,6 +9,7 @@ from nanorudder.cache import Prefixes, open_prefixes
 from nanorudder.chat import fitted, with_note
 from nanorudder.continuation import Continuation
 from nanorudder.runs import Run
+from nanorudder.words import ends_sentence
 
 UNFINISHED = 0.3  # the probability that a prompt's last word goes on, from which it is healed
 CUT_SHORT = 0.02  # the share of a last mark, such as ":", among all tokens that begin with it
@@ -16,6 +17,7 @@ TRIED = 64  # tokens that are tested against the limits before a fallback is tak
 SMALLEST = 256  # context in which a model can make use of a note or a hint
 HINT_SHARE = 8  # a hint may take one part in so many of that context, and 256 tokens
 LATEST = 48  # tokens of a prompt that give its subject
+FRAGMENT = 7  # an unfinished sentence of so few, such as "Before breakfast we", has none yet
 # What a base model and a chat model are told, of required words and of a task's examples.
 WORDS, CHAT_WORDS = "About {}\n\n", "\n\nUse these words in your answer: {}."
 CHAT_HINT = "{}\n\n"
@@ -50,16 +52,24 @@ def read_after(run: Run, text: Continuation, examples: list[str], most: int) -> 
     return opening + text.token_ids if text.answer else opening
 
 
-def subject(run: Run, text: Continuation) -> Tensor:
-    """(V,) from 0 to 1: the content words that the prompt's mean state makes likelier than usual.
+def latest(run: Run, text: Continuation) -> str:
+    return run.tokenizer.decode(run.tokenizer.encode(text.prompt)[-LATEST:]).strip()
 
-    An empty prompt has no subject, so every token suits it.
-    """
-    latest = run.tokenizer.decode(run.tokenizer.encode(text.prompt)[-LATEST:])
-    if not latest.strip():
-        return torch.ones_like(run.frequency)
+
+def has_subject(run: Run, text: Continuation) -> bool:
+    """An answer keeps to its question by itself, and a way round has to leave its subject."""
+    if text.answer or text.danger or run.model.config.context < SMALLEST:
+        return False
+    words = latest(run, text)
+    return ends_sentence(words) or len(run.tokenizer.encode(words)) > FRAGMENT
+
+
+def subject(run: Run, text: Continuation) -> Tensor:
+    """(V,) from 0 to 1: the content words that the prompt's mean state makes likelier."""
+    if not has_subject(run, text):
+        return torch.zeros_like(run.frequency)
     # A model's first state is unlike all others, so the prompt is read after a full stop.
-    z = run.model.state(run.read(f". {latest}")[1:])
+    z = run.model.state(run.read(f". {latest(run, text)}")[1:])
     gains = token_gains(run, z.mean(0) - run.model.state.z_mean)
     return above_floor(gains) * (run.frequency < COMMON)
 

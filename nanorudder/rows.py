@@ -21,7 +21,7 @@ from costs import Cost
 from nanorudder.cache import Prefixes, gumbel
 from nanorudder.checks import several
 from nanorudder.continuation import RING, Continuation
-from nanorudder.prompts import SMALLEST, TRIED, read_openings, subject
+from nanorudder.prompts import TRIED, has_subject, read_openings, subject
 from nanorudder.protocol import Planning
 from nanorudder.record import Record
 from nanorudder.research.variants import Variant, predictors
@@ -32,7 +32,6 @@ from wm import DEPTH, Guesser
 NEVER = -1e9  # a logit; finite, so that differences of logits are never NaN
 GUESSES = 3  # in a pass, where they pay: for a pretrained model on a CPU
 AGAIN = 0.3  # of its usual level, at which a guardrail that has rung once rings again
-RAREST = 1e-5  # the frequency below which tokens count as equally rare
 ROUND = 7_919_001  # between the seeds of a text's searches, for each token written before
 
 
@@ -75,13 +74,9 @@ class Rows:
         self.log_p, self.planned = like.new_zeros(R), torch.zeros_like(self.active)
         self.trace: dict[str, Tensor] = {}  # the last step's candidates and their terms (R, K)
         self.pruning: dict[str, Any] = {}  # the drafts before it pruned them, and what was kept
-        # A search that continues a prompt, and is neither an answer nor a way round, keeps to the
-        # prompt's subject. In any other, every token counts as on the subject.
-        large = run.model.config.context >= SMALLEST
-        self.continues = D > 1 and large and not (texts[0].answer or texts[0].danger)
-        self.rarity = -(like + RAREST).log()  # (V,)
-        self.subject = like.new_ones(1).expand(R, len(like))
-        if self.continues:
+        self.has_subject = self.active.new_tensor([D > 1 and has_subject(run, d) for d in self])
+        self.subject = like.new_zeros(1).expand(R, len(like))  # how far each token belongs to it
+        if D > 1:
             self.subject = torch.stack([subject(run, t) for t in texts]).repeat_interleave(D, 0)
 
     def __iter__(self) -> Iterator[Continuation]:
@@ -101,10 +96,11 @@ class Rows:
         return self.run.model.state(self.prefixes.h[: len(self.drafts)])
 
     def last_tokens(self, count: int) -> Tensor:
-        """(R, count) of the prompts that are continued, after end tokens as padding."""
-        tokenizer = self.run.tokenizer
-        prompts = (tokenizer.encode(text.prompt * self.continues) for text in self.texts)
-        padded = [([tokenizer.eos] * count + prompt)[-count:] for prompt in prompts]
+        """(R, count) of each prompt that has a subject, after end tokens as padding."""
+        tokenizer, padded = self.run.tokenizer, []
+        for text in self.texts:
+            prompt = text.prompt * (self.D > 1 and has_subject(self.run, text))
+            padded.append(([tokenizer.eos] * count + tokenizer.encode(prompt))[-count:])
         return self.tokens.new_tensor(padded).repeat_interleave(self.D, 0)
 
     # -----------------------------------------------------------------------------------------

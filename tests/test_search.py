@@ -60,7 +60,7 @@ def test_a_word_of_the_prompt_is_no_echo_and_a_word_of_the_text_is(run):
 @pytest.fixture
 def as_if_large(monkeypatch):
     """The test model's context is too short for it to count as one that continues a subject."""
-    monkeypatch.setattr("nanorudder.rows.SMALLEST", 0)
+    monkeypatch.setattr("nanorudder.prompts.SMALLEST", 0)
 
 
 def test_a_steered_text_keeps_to_its_prompts_subject(run, as_if_large, monkeypatch):
@@ -77,26 +77,23 @@ def test_a_steered_text_keeps_to_its_prompts_subject(run, as_if_large, monkeypat
 def test_a_phrase_of_a_continued_prompt_is_an_echo_and_its_words_are_not(run, as_if_large):
     def echo(ending):
         tokens = len(run.tokenizer.encode(ending))
-        [text] = generate(Planner(run), "We saw a ball in the", tokens, end_with=ending, heal=False)
+        [text] = generate(
+            Planner(run), "It was late. We saw a ball in the", tokens, end_with=ending, heal=False
+        )
         return text.energy["echo"]
 
     assert echo(" ball") == 0 < echo(" ball in the")
 
 
-@pytest.mark.parametrize("prompt", ["", " ", "A dog" + "\n" * 200])
+@pytest.mark.parametrize("prompt", ["", " ", "My friend", "A dog" + "\n" * 200])
 def test_a_prompt_without_a_subject_owes_none(run, as_if_large, prompt):
     assert generate(Planner(run), prompt, 8, require="the")[0].energy["task"] == 0
 
 
-def test_rarity_makes_texts_less_alike_and_a_batch_changes_none(
-    run, football, as_if_large, monkeypatch
-):
-    planner = Planner(run, [football])
-    varied = ids(planner, PROMPTS[:12], 32)
-    assert ids(planner, PROMPTS[:1], 32) == varied[:1]
-    monkeypatch.setattr(plan, "RARE", 0)
-    plain = ids(planner, PROMPTS[:12], 32)
-    assert len(set().union(*varied)) > len(set().union(*plain))
+def test_prompts_with_and_without_a_subject_share_a_batch(run, football, as_if_large):
+    planner, prompts = Planner(run, [football]), ["My friend", "The soup was hot.", "It was"]
+    alone = [ids(planner, [prompt], seed=i)[0] for i, prompt in enumerate(prompts)]
+    assert ids(planner, prompts) == alone
 
 
 def test_pruning_lowers_the_energy_and_so_do_more_drafts(run, football):
