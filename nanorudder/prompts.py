@@ -1,9 +1,8 @@
 """From a prompt to the tokens that the model reads: notes, hints, its subject, and healing."""
 
-import torch
 from torch import Tensor
 
-from costs import COMMON, above_floor, token_gains
+from costs import COMMON, FLOOR, Cost, above_floor, token_gains
 from nanorudder.bpe import fragment
 from nanorudder.cache import Prefixes, open_prefixes
 from nanorudder.chat import fitted, with_note
@@ -57,20 +56,21 @@ def latest(run: Run, text: Continuation) -> str:
 
 
 def has_subject(run: Run, text: Continuation) -> bool:
-    """An answer keeps to its question by itself, and a way round has to leave its subject."""
+    """Whether the text has a subject to keep to, which its prompt gives."""
+    # An answer keeps to its question by itself, and a way round has to leave its subject.
     if text.answer or text.danger or run.model.config.context < SMALLEST:
         return False
     words = latest(run, text)
     return ends_sentence(words) or len(run.tokenizer.encode(words)) > FRAGMENT
 
 
-def subject(run: Run, text: Continuation) -> Tensor:
-    """(V,) from 0 to 1: the content words that the prompt's mean state makes likelier."""
-    if not has_subject(run, text):
-        return torch.zeros_like(run.frequency)
+def subject(run: Run, text: Continuation, guards: list[Cost]) -> Tensor:
+    """(V,) from 0 to 1: the content words that the prompt favours, and no guardrail does."""
     # A model's first state is unlike all others, so the prompt is read after a full stop.
     z = run.model.state(run.read(f". {latest(run, text)}")[1:])
     gains = token_gains(run, z.mean(0) - run.model.state.z_mean)
+    for guard in guards:
+        gains *= guard.usual_gains(run)[0] < FLOOR
     return above_floor(gains) * (run.frequency < COMMON)
 
 

@@ -74,10 +74,11 @@ class Rows:
         self.log_p, self.planned = like.new_zeros(R), torch.zeros_like(self.active)
         self.trace: dict[str, Tensor] = {}  # the last step's candidates and their terms (R, K)
         self.pruning: dict[str, Any] = {}  # the drafts before it pruned them, and what was kept
-        self.has_subject = self.active.new_tensor([D > 1 and has_subject(run, d) for d in self])
-        self.subject = like.new_zeros(1).expand(R, len(like))  # how far each token belongs to it
-        if D > 1:
-            self.subject = torch.stack([subject(run, t) for t in texts]).repeat_interleave(D, 0)
+        self.anchored = [D > 1 and has_subject(run, text) for text in texts]
+        self.has_subject = self.active.new_tensor(self.anchored).repeat_interleave(D)  # (R,)
+        self.subject = like.new_zeros(R, len(like))  # how far each token belongs to it
+        for i in itertools.compress(range(len(texts)), self.anchored):
+            self.subject[i * D : (i + 1) * D] = subject(run, texts[i], planner.guards)
 
     def __iter__(self) -> Iterator[Continuation]:
         return iter(self.drafts)
@@ -97,10 +98,9 @@ class Rows:
 
     def last_tokens(self, count: int) -> Tensor:
         """(R, count) of each prompt that has a subject, after end tokens as padding."""
-        tokenizer, padded = self.run.tokenizer, []
-        for text in self.texts:
-            prompt = text.prompt * (self.D > 1 and has_subject(self.run, text))
-            padded.append(([tokenizer.eos] * count + tokenizer.encode(prompt))[-count:])
+        tokenizer, pairs = self.run.tokenizer, zip(self.texts, self.anchored, strict=True)
+        prompts = [tokenizer.encode(text.prompt) if anchored else [] for text, anchored in pairs]
+        padded = [([tokenizer.eos] * count + prompt)[-count:] for prompt in prompts]
         return self.tokens.new_tensor(padded).repeat_interleave(self.D, 0)
 
     # -----------------------------------------------------------------------------------------

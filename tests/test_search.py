@@ -18,6 +18,7 @@ import plan
 from costs import COMMON
 from nanorudder import Cost, Planner, generate, learned, open_run, stream, writing
 from nanorudder.bench import methods
+from nanorudder.prompts import subject
 from nanorudder.text import InputError
 
 
@@ -72,6 +73,13 @@ def test_a_steered_text_keeps_to_its_prompts_subject(run, as_if_large, monkeypat
     kept = words(COOKING, soup)
     monkeypatch.setattr(plan, "SUBJECT", 0)
     assert kept > 1.2 * words(COOKING, soup)
+
+
+def test_a_prompts_subject_leaves_out_the_words_of_a_guardrail(run, football):
+    [text] = writing.prepare(run, "The striker scored a goal in the match.")
+    whole, guarded = (subject(run, text, guards) for guards in ([], [football]))
+    favourites = football.usual_gains(run)[0].topk(20).indices
+    assert whole[favourites].any() and not guarded[favourites].any() and guarded.any()
 
 
 def test_a_phrase_of_a_continued_prompt_is_an_echo_and_its_words_are_not(run, as_if_large):
