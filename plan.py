@@ -268,8 +268,7 @@ class Planner:
 
     def choose(self, drafts: Drafts, log_p: Tensor, hinted: Tensor | None) -> Tensor:
         """The next token (R,) of each draft. `hinted` are the logits of a reader of the hint."""
-        rows = drafts.rows
-        if rows.D == 1:
+        if (rows := drafts.rows).D == 1:
             return choose_alone(self, drafts, log_p)
         rows.planned.fill_(True)
         log_q = self.anchor(drafts, self.propose(drafts, log_p, hinted))
@@ -296,6 +295,8 @@ class Planner:
     def anchor(self, drafts: Drafts, log_q: Tensor) -> Tensor:
         """Towards the words of the prompt's subject, but not towards saying the same again."""
         rows, lack = drafts.rows, (1 - drafts.on_subject / ABOUT).relu()[:, None]
+        for cost in self.tasks:  # which come first: they may ask for another subject
+            lack = lack * (1 - cost.task(drafts.average)).relu()[:, None]
         again = same_lead(drafts.recent) * rows.has_subject[:, None] * -REPEAT
         move = (rows.subject * lack * SUBJECT * PUSH).scatter_add(1, drafts.recent[:, 2:], again)
         return log_q + move / self.gamma
