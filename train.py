@@ -67,7 +67,8 @@ FEWEST_STATES = 4096
 STATES_A_STEP = 96  # --steps follows --states: more steps learn them by heart
 PAIRS = 432  # of a state and the next, in a step
 WIDEST = 1152  # hidden units, up to which the predictor gets twice the width: states are too few
-RIDGE = 0.35  # made-up states for each input, which hold least squares back where real ones are few
+RIDGE = 0.02  # holds back the least-squares start, in directions that few states use
+SCARCE = 18  # states for each input; with fewer, the ridge stays as if there were so many
 KL_WEIGHT = 0.15  # beside the squared error, which learns more from few states
 KL_TOKENS = 2048  # the commonest, which the KL reads: more are truer, and slower
 MOST_HELD_OUT = 48  # windows: the report reads each through the whole token head
@@ -258,7 +259,7 @@ def fit_linear_part(model: WorldModel, tokens: Tensor, z: Tensor) -> None:
     for actions, states in zip(tokens[:, 1:].split(64), z.split(64), strict=True):
         x = predictor.inputs(states[:, :-1], model.action(actions)).flatten(0, 1)
         xx, xy = xx + x.T @ x, xy + x.T @ states[:, 1:].flatten(0, 1)
-    ridge = RIDGE * len(xx) * torch.eye(len(xx))
+    ridge = RIDGE * max(tokens.numel(), SCARCE * len(xx)) * torch.eye(len(xx))
     predictor.direct.weight.copy_(torch.linalg.solve(xx.cpu() + ridge, xy.cpu()).T)
     predictor.keep.zero_()
     predictor.gate_up.weight.mul_(0.4)  # the rest starts small, or its first steps undo this fit
