@@ -49,12 +49,11 @@ ABOUT = 0.25  # the share of the subject's words in a text that is wholly about 
 ECHO = 0.8  # without it, the likeliest text is a loop
 STEM = 4  # first letters by which a word counts as said before
 NEAR = 2.0  # weight of mean closeness in a guardrail: a text can stay near it in general words
-OWED = 7.0  # nats that each token of a requirement is expected to cost when it comes
+OWED = 10.0  # nats that each token of a requirement is expected to cost when it comes
 # The proposal.
 HINT = 0.7  # how far q follows a reader of the examples: further is surer, and refers back to them
 HINTED = 32  # tokens of the prompt that follow the hint; from further away, it does nothing
 PUSH = 0.35  # what a task's favourite tokens gain in log q, times gamma, while it is far away
-TAME = 3  # times the caution, for requirements without a task: they bring in surprises enough
 REPEAT = 0.2  # what a repeated trigram loses: more stops loops sooner, and raises perplexity
 ANSWER = 10  # tokens of a chat model's answer before the hint and the push have their full force
 RATE = 0.4  # of the moving average of z: lower smooths out more grammar, and notices a topic later
@@ -268,15 +267,15 @@ class Planner:
 
     def choose(self, drafts: Drafts, log_p: Tensor, hinted: Tensor | None) -> Tensor:
         """The next token (R,) of each draft. `hinted` are the logits of a reader of the hint."""
-        if (rows := drafts.rows).D == 1:
+        rows = drafts.rows
+        if rows.D == 1:
             return choose_alone(self, drafts, log_p)
         rows.planned.fill_(True)
         log_q = self.anchor(drafts, self.propose(drafts, log_p, hinted))
         if (pull := rows.pull(SPACING)) is not None:
             log_q = self.twist(drafts, log_q, pull) + pull
         top = log_q.topk(rows.noise.size(1))
-        caution = self.caution * (TAME if rows.texts[0].requires and not self.tasks else 1)
-        temperature = self.temperature / (1 + caution * self.boldness)
+        temperature = self.temperature / (1 + self.caution * self.boldness)
         scores = top.values + temperature * rows.noise  # with Gumbel noise, the argmax is a sample
         if rows.limited or self.guards:
             # Twins part, or they would all follow one set phrase, whose end may be forbidden.
