@@ -166,7 +166,6 @@ def ablations(setting: Setting) -> Table:
     changes |= {"plan.BLOCK": 1, "plan.LIKELIEST": 8, "plan.MEMORY": 8, "plan.ENOUGH": 1}
     changes |= {"plan.ECHO": 0, "plan.STEM": 99, "plan.HINT": 0, "plan.HINTED": 1, "plan.PUSH": 0}
     changes |= {"plan.RATE": 1, "plan.COMMON": 1, "costs.FLOOR": 0, "costs.TARGET": 1}
-    changes |= {"plan.SUBJECT": 0, "plan.ABOUT": 1, "plan.REPEAT": 0}
     changes |= {"costs.CLEAR": 0, "costs.FAVOURITES": 0.02, "costs.DREAMS": 0}
     methods: dict[str, Method] = {"energy": {}}
     methods |= {f"{name} = {value}": {name: value} for name, value in changes.items()}
