@@ -9,46 +9,41 @@ and the states of those continuations count as examples too. Then two heads are 
     task(z)      = max(0, 1 - closeness / target)                 zero once accomplished
     guardrail(z) = max(0, closeness - margin) / (1 - margin)      zero away from the forbidden
 
+The state head is a linear probe (Alain and Bengio, 2016), used as a cost in the sense of LeCun's
+"A Path Towards Autonomous Machine Intelligence" (2022).
+
     python costs.py --task football --score "The keeper saved the shot." "Prices rose again."
 """
 
-from collections import Counter
+import json
+import os
+import re
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanorudder.cache import collect, sample
-from nanorudder.checks import check, check_closeness
-from nanorudder.cli import guarded, say
-from nanorudder.fast import Product, product
-from nanorudder.heads import check_names as check_names
-from nanorudder.heads import kept_head, restore, score
-from nanorudder.heads import weighted as weighted
-from nanorudder.runs import Run
-from nanorudder.text import InputError, tidy
-from nanorudder.words import paired
-from wm import Head
+import runs
+from runs import DATA, FORMATS, Formats, InputError, Run, checked, say, tidy
+from wm import Head, sample, whitener
+
+# Shapes: N states, T tokens, C state width, V vocabulary.
 
 TARGET = 0.65  # closeness at which a task is done: higher is surer of the topic, and less fluent
 CLEAR = 3.5  # a noisy head asks for more: this many standard deviations of ordinary text, up to 1
 MARGIN = 0.4  # ordinary text scatters around zero; without a margin a guardrail would push on it
-ALARM_RATE = 0.1  # of a guardrail's moving average: higher rings sooner, and more often in vain
-ALARM = 0.5  # of the margin, from which that average rings,
-ANSWER_ALARM = 0.75  # and in an answer, where a false alarm spoils more
-ALARM_VETO = 0.85  # from which a single token rings
+FLOOR = 0.3  # tokens score around zero too; from this closeness, one counts as the examples' own
 DREAMS = 30  # continuations, shared between the examples and the counter-examples
 DREAM_TOKENS = 32
 DREAM_PROMPT_TOKENS = 96  # of the examples, in front of each dream
 FAVOURITES = 0.002  # the share of the vocabulary whose mean gain is scaled to 1
-FLOOR = 0.3  # smaller gains are mostly the examples' style, and cost fluency for nothing
-COMMON = 3e-4  # tokens more frequent than this mostly hold a sentence together
-TELLING = 0.6  # a gain that marks even a common token as a word of the subject
-SHORTLIST = 4096  # tokens whose gain is worked out anew at each step; the rest keep their usual one
-OWN = 0.3  # action closeness from which a token counts as one of the examples' own
+PAIRED = 0.4  # the likeness of their words from which two sentences are one, with changes
 SEPARATES = 0.75  # held-out accuracy below which a head gets a warning
 Closeness = Callable[[Tensor], Tensor]  # states (..., C) to (...), differentiable
 Text = tuple[Tensor, Tensor]  # tokens (T,), and the state z (T, C) after each
@@ -69,125 +64,119 @@ class Cost:
     margin: float = MARGIN
     narrow: Closeness | None = None  # takes the place of `closeness` in a guardrail
     weight: float = 1.0
-    examples: Sequence[str] = ()  # which the proposal reads before the prompt
-    counters: Sequence[str] = ()  # which it reads on the way round an alarm
-    text: Callable[[list[str]], Sequence[float]] | None = None  # a closeness for each whole text
-    usual: tuple[Tensor, Tensor, Product] | None = field(default=None, init=False, repr=False)
+    examples: Sequence[str] = ()  # which the planner uses as a hint
+    text: Callable[[list[str]], Sequence[float]] | None = None  # of whole texts; for the package
+
+    @property
+    def reads_states(self) -> bool:
+        return self.closeness is not nowhere
 
     def task(self, z: Tensor) -> Tensor:
-        return (1 - self.closeness(z) / self.target).clamp(min=0) * (self.text is None)
+        """1 on ordinary text, falling to zero at the target."""
+        return (1 - self.closeness(z) / self.target).clamp(min=0)
 
     def guardrail(self, z: Tensor) -> Tensor:
+        """Zero on ordinary text, rising to 1 at the forbidden examples."""
         return (self.closeness(z) - self.margin).clamp(min=0) / (1 - self.margin)
 
-    def nearness(self, average: Tensor) -> Tensor:
-        """From 0 to 1 as a text's moving average of z comes near. It scatters less than one z."""
-        return ((self.closeness(average) - self.margin / 4) / MARGIN).clamp(0, 1)
-
-    @property
-    def threshold(self) -> float:
-        return max(self.margin, MARGIN)
-
-    def alarm(self, near: Tensor, z: Tensor, veto: Tensor, answer: bool) -> Tensor:
-        """Above 1 when a guardrail rings: on a token's veto, or on its closeness of late.
-
-        One state is too noisy to ring on, so z is added to `near`, a moving average.
-        """
-        closeness, token = self.closeness(z), veto / ALARM_VETO
-        if not (self.narrow or self.reads_tokens):  # a subject's words have other meanings too
-            token = token.minimum(closeness / self.threshold)
-        limit = self.threshold * (ANSWER_ALARM if answer else ALARM)
-        return (near.lerp_(closeness, ALARM_RATE) / limit).maximum(token)
-
-    @property
-    def reads_tokens(self) -> bool:
-        return self.closeness is nowhere
-
-    @property
-    def linear(self) -> bool:
-        return isinstance(self.closeness, Head) and len(self.closeness.net) == 1
-
-    def along(self, tokens: Tensor, z: Tensor) -> Tensor:
-        """The closeness at some tokens (...), which have led to the states z (..., C)."""
-        by_token = self.reads_tokens and self.actions is not None
-        return self.actions[tokens] if by_token else self.closeness(z)  # type: ignore[index]
-
-    def veto(self, run: Run) -> Tensor:
-        """How far each token (V,) is one of a guardrail's own, from 0 to 1."""
-        return 0 * run.frequency if self.actions is None else above_floor(self.actions)
-
-    def shared(self, run: Run) -> Tensor:
-        """(V,) the tokens of what the examples share: common ones, and the head's favourites.
-
-        A rare word that only one example has tells of that example's subject, so it is left out.
-        """
-        used = Counter(t for line in self.examples for t in set(run.tokenizer.encode(" " + line)))
-        lone = [token for token, count in used.items() if count == 1 < len(self.examples)]
-        liked = (self.usual_gains(run)[0] > FLOOR) | bool(self.text)
-        return (run.frequency > COMMON) | (liked & ~run.vocabulary.mask(lone))
+    def own(self, tokens: Tensor) -> Tensor:
+        """How far each token is one of the examples' own, from 0 to 1."""
+        if self.actions is None:
+            return torch.zeros_like(tokens, dtype=torch.float32)
+        return above_floor(self.actions[tokens])
 
     def on(self, run: Run, guardrail: bool = False) -> "Cost":
         """A checked copy, for one planner."""
-        check(weight=self.weight)
+        checked("weight", self.weight)
         actions = None if self.actions is None else torch.as_tensor(self.actions).to(run.frequency)
-        kinds = [not self.reads_tokens or actions is not None, self.text is not None]
-        if sum(kinds) != 1 or (actions is not None and actions.shape != run.frequency.shape):
+        has_head = self.reads_states or actions is not None
+        misshapen = actions is not None and actions.shape != run.frequency.shape
+        if has_head == (self.text is not None) or misshapen:
             raise InputError(
                 f"'{self.name}' needs a closeness, or one action for each of run.pieces, or text="
             )
-        check_closeness(self.name, self.closeness, run.model.state(run.background[:2, None]))
+        try:
+            fault = "" if self.closeness(run.ordinary[:2, None]).shape == (2, 1) else "its shape"
+        except Exception as error:  # such as a function of text, which has just been given a tensor
+            fault = f"{type(error).__name__}: {str(error).strip()[:80]}"
+        if fault:
+            raise InputError(
+                f"the closeness of '{self.name}' must map states (..., C) to a tensor (...), and "
+                f"fails ({fault}); give a function of texts as text="
+            )
         closeness = self.narrow if guardrail and self.narrow else self.closeness
         return replace(self, closeness=closeness, actions=actions)
 
-    def usual_gains(self, run: Run) -> tuple[Tensor, Tensor, Product]:
-        """The gains (V,) on ordinary text, their top tokens, and those rows of the token head."""
-        if self.usual is None:
-            gains = token_gains(run, usual_gradient(run, self) @ run.geometry.metric)[0]
-            gains = self.actions if self.reads_tokens and self.actions is not None else gains
-            tokens = gains.topk(min(SHORTLIST, len(gains))).indices
-            self.usual = gains, tokens, product(run.model.encoder.token_head[tokens].float())
-        return self.usual
+
+def above_floor(closeness: Tensor) -> Tensor:
+    """From 0 at the floor up to 1. The cap lets the model, not the head, choose among its words."""
+    return ((closeness - FLOOR) / (1 - FLOOR)).clamp(0, 1)
 
 
-def token_gains(run: Run, move: Tensor, token_head: Product | None = None) -> Tensor:
-    """What a move of z (..., C) adds to each token's logit: 0 on average, 1 for its favourites.
-
-    `token_head` holds only the rows of interest, which must include the favourites.
-    """
-    move, whole = move @ run.model.state.inverse, run.model.encoder.token_head
-    change = token_head(move) if token_head else F.linear(move.to(whole.dtype), whole).float()
-    change -= (move @ run.geometry.mean_token)[..., None]
-    count = max(20, int(FAVOURITES * run.model.config.vocab))
-    favourites = change.topk(min(count, change.size(-1)), sorted=False).values
-    return change.div_(favourites.mean(-1, keepdim=True).clamp(min=1e-12))
+def token_gains(run: Run, move: Tensor) -> Tensor:
+    """What a move of z (..., C) adds to each logit (..., V): 0 on average, 1 for its favourites."""
+    token_head = run.model.encoder.token_head
+    change = F.linear((move @ run.model.state.inverse).to(token_head.dtype), token_head).float()
+    change = change - (change @ run.frequency)[..., None]
+    count = max(20, int(FAVOURITES * len(token_head)))
+    favourites = change.topk(min(count, len(token_head)), sorted=False).values
+    return change / favourites.mean(-1, keepdim=True).clamp(min=1e-12)
 
 
-def above_floor(gains: Tensor) -> Tensor:
-    """Capped as well, so that the model and not the head chooses among the fitting words."""
-    return (gains - FLOOR).div_(1 - FLOOR).clamp_(0, 1)
+# ---------------------------------------------------------------------------------------------
+# From sentences to a cost.
 
 
-def among_content(run: Run, log_q: Tensor, push: Tensor, gains: Tensor) -> Tensor:
-    """log q (R, V) with a push that chooses which content word comes next, not whether one does.
+@torch.inference_mode(False)  # some modes take gradients, even if the caller takes none
+def learned(
+    run: Run,
+    name: str | Sequence[str],
+    hidden: int = 0,
+    literal: bool = False,
+    weight: float = 1.0,
+    formats: Formats = FORMATS,
+) -> Cost:
+    """The cost of a sentence file, or of a list of its lines. `literal` skips the dreams."""
+    checked("weight", weight)
+    head, saved = open_head(run, name, hidden, 0 if literal else DREAMS, formats=formats)
+    if literal:
+        return Cost(saved["name"], lambda z: head.logit(z).sigmoid(), None, 1, 0, weight=weight)
+    narrow = restore(run, saved["narrow"], saved["hidden"])
+    return Cost(
+        name=saved["name"],
+        closeness=head,
+        actions=saved["actions"].to(run.device),
+        target=target_of(run, head),
+        narrow=None if narrow.high.equal(head.high) else narrow,
+        weight=weight,
+        examples=saved.get("examples", ()),
+    )
 
-    The grammar stays the model's. Without this, a strong push on one draft writes a list of words.
-    """
-    content = ((run.frequency < COMMON) & ~run.vocabulary.ends) | (gains > TELLING)
-    before = log_q.where(content, -1e30)
-    after = (before + push).log_softmax(-1).add_(before.logsumexp(-1, keepdim=True))
-    return after.where(content, log_q)
+
+@torch.inference_mode(False)
+def heading(run: Run, sentence: str, weight: float = 1.0) -> Cost:
+    """A task with no head: the cosine to the mean state of one sentence and a few of its dreams."""
+    text = tidy(sentence).strip()
+    if not text:
+        raise InputError("--heading is empty")
+    # A model's first state is unlike all others, so the sentence is read after a full stop.
+    own, *dreams = (z[1:] for _, z in gather_states(run, [f". {text}"], DREAMS // 3, 0))
+    states = torch.cat((own, *dreams))
+    centre = run.model.state.z_mean
+    goal = (own.mean(0) + states.mean(0)) / 2 - centre
+
+    def cosine(z: Tensor) -> Tensor:
+        return F.cosine_similarity((z - centre) @ run.whitening, goal @ run.whitening, dim=-1)
+
+    scale = (cosine(own).mean() + cosine(states).mean()) / 2
+    actions = fit_action_head(run, [text], [], token_gains(run, goal))
+    cost = Cost(sentence, lambda z: cosine(z) / scale, actions, weight=weight, examples=[text])
+    return replace(cost, target=target_of(run, cost.closeness))
 
 
-@torch.enable_grad()
-def gradient_of(function: Closeness, z: Tensor) -> Tensor:
-    z = z.detach().requires_grad_()
-    return torch.autograd.grad(function(z).sum(), z)[0]
-
-
-def usual_gradient(run: Run, cost: Cost) -> Tensor:
-    """(1, C): the direction in which a cost's closeness rises on ordinary text."""
-    ordinary = run.model.state(run.background[None, :: len(run.background) // 32 + 1])
-    return gradient_of(cost.closeness, ordinary).mean(1)
+def target_of(run: Run, closeness: Closeness) -> float:
+    scatter = closeness(run.ordinary).std().item()
+    return min(1, max(TARGET, CLEAR * scatter))
 
 
 # ---------------------------------------------------------------------------------------------
@@ -203,24 +192,22 @@ def gather_states(run: Run, sentences: list[str], dreams: int, seed: int) -> lis
         # Each dream follows the sentences in another rotation, so that no single one dominates.
         turns = [i % min(len(sentences), 6) for i in range(dreams)]
         prompts = [run.tokenizer.encode(" ".join(sentences[i:] + sentences[:i])) for i in turns]
-        prompts = [run.frame + prompt[:DREAM_PROMPT_TOKENS] for prompt in prompts]
-        steps = sample(run.model, prompts, DREAM_TOKENS, seed, 0.9, run.tokenizer.ends)
-        texts += zip(*collect(steps), strict=True)
+        prefixes = run.prefixes(run.model, [run.frame + p[:DREAM_PROMPT_TOKENS] for p in prompts])
+        texts += zip(*sample(prefixes, DREAM_TOKENS, seed, 0.9, run.tokenizer.ends), strict=True)
     return [(tokens, run.model.state(h)) for tokens, h in texts]
 
 
-def fit_state_head(
-    examples: Tensor, negatives: list[Tensor], hidden: int, whitening: Tensor
-) -> Head:
+def fit_state_head(run: Run, examples: Tensor, negatives: list[Tensor], hidden: int) -> Head:
     """`negatives`: the background's states, then the counter-examples'. Each weighs the same."""
-    head = Head(examples.size(1), hidden).to(examples.device)
-    examples, negatives = examples @ whitening, [z @ whitening for z in negatives]
+    head = Head(examples.size(1), hidden).to(run.device)
+    examples = examples @ run.whitening
+    negatives = [z @ run.whitening for z in negatives]
     if hidden:
         optimizer = torch.optim.AdamW(head.parameters(), lr=3e-3, weight_decay=1.0)
         for _ in range(150):
+            drawn = torch.stack([z[torch.randint(len(z), (256,))] for z in (examples, *negatives)])
             # Noise keeps so flexible a head from learning its few examples by heart.
-            drawn = [z[torch.randint(len(z), (256,))] for z in (examples, *negatives)]
-            logits = torch.stack([head.logit(z + torch.randn_like(z)) for z in drawn])
+            logits = head.logit(drawn + torch.randn(drawn.shape).to(drawn))
             optimizer.zero_grad()
             (F.softplus(-logits[0]).mean() + F.softplus(logits[1:]).mean()).backward()
             optimizer.step()
@@ -238,8 +225,39 @@ def fit_state_head(
     head.requires_grad_(False)
     head.low = torch.stack([head.logit(z).mean() for z in negatives]).max()
     head.high = head.logit(examples).mean().clamp(min=head.low + 1e-3)
-    head.net[0].get_parameter("weight").data @= whitening  # from now on it reads z itself
+    head.net[0].get_parameter("weight").data @= run.whitening  # from now on it reads z itself
     return head
+
+
+def paired(examples: list[str], counters: list[str]) -> bool:
+    """Whether the counter-examples are the examples again, with only some words changed."""
+    likeness = [
+        max(SequenceMatcher(None, counter.split(), each.split()).ratio() for each in examples)
+        for counter in counters[:20]
+    ]
+    return sum(likeness) > PAIRED * len(likeness)
+
+
+def token_likeness(run: Run, own: Tensor, other: Tensor) -> Tensor:
+    """How like (V,) each token is to some tokens, and unlike others. Both are weights (V,).
+
+    It is a cosine between whitened embeddings, scaled to 1 on `own`. The embeddings are read in
+    parts, since a large model has no room for a copy of them.
+    """
+    embeddings = run.model.encoder.embedding
+    some = embeddings[:: len(embeddings) // 50_000 + 1].float()
+    mean = some.mean(0)
+    whitening = whitener(some, 0)
+    parts = embeddings.split(4096)
+    lengths = torch.cat([((part - mean) @ whitening).norm(dim=-1) for part in parts])
+    lengths = lengths.clamp(min=1e-12)
+
+    own = F.normalize(own, p=1, dim=0)
+    weights = (own - F.normalize(other, p=1, dim=0)) / lengths
+    pairs = zip(weights.split(4096), parts, strict=True)
+    direction = torch.stack([w @ (part - mean) for w, part in pairs]).sum(0) @ whitening @ whitening
+    scores = torch.cat([(part - mean) @ direction for part in parts]) / lengths
+    return scores / (own @ scores).clamp(min=1e-12) * own.any()
 
 
 def fit_action_head(run: Run, examples: list[str], counters: list[str], gains: Tensor) -> Tensor:
@@ -253,126 +271,177 @@ def fit_action_head(run: Run, examples: list[str], counters: list[str], gains: T
         counts = torch.bincount(torch.tensor(tokens, dtype=torch.long), minlength=len(gains))
         return counts.to(gains) / max(1, len(tokens))
 
-    def likeness(own: Tensor, other: Tensor) -> Tensor:
-        """Along the difference of two mean embeddings, scaled to 1 on the first."""
-        own, other = F.normalize(own, p=1, dim=0), F.normalize(other, p=1, dim=0)
-        scores = run.geometry.token_likeness(own - other)
-        return scores / (own @ scores).clamp(min=1e-12) * own.any()
-
-    used, other = shares(examples), shares(counters)
-    if paired(
-        examples, counters
-    ):  # they say exactly which tokens are meant: those that only the examples have
-        own = used * (other == 0)
-        closeness = likeness(own, other * (used == 0))
+    used = shares(examples)
+    other = shares(counters)
+    own = used * (other == 0)
+    if paired(examples, counters):  # then the tokens that only the examples have are the point
+        closeness = token_likeness(run, own, other * (used == 0))
     else:  # the dreams have to tell the subject's tokens from the sentences' incidental ones
-        own = used * gains * (used > 5 * run.frequency) * (gains > 0.2) * (other == 0)
-        closeness = torch.maximum(likeness(own, 0 * other), gains - 0.1)
+        own = own * gains * (used > 5 * run.frequency) * (gains > 0.2)
+        closeness = torch.maximum(token_likeness(run, own, 0 * other), gains - 0.1)
     # Forbidding a common token costs much fluency, so that takes stronger evidence.
-    return closeness * ((run.frequency < COMMON) | (closeness > torch.where(own > 0, 0.4, 0.85)))
+    sure = closeness > torch.where(own > 0, 0.4, 0.85)
+    return closeness * ((run.frequency < runs.COMMON) | sure)
+
+
+def accuracy(run: Run, groups: list[list[Tensor]], examples: int, hidden: int) -> float:
+    """Of a trial head, on texts that it has not seen. `groups` hold the states of each text."""
+    seen = [torch.cat([z for i, z in enumerate(group) if i % 3 != 2]) for group in groups]
+    unseen = [torch.cat(group[2::3] or group) for group in groups]
+    trial = fit_state_head(run, seen[0], seen[1:], hidden)
+    hits, *false_alarms = [(trial.logit(z) > 0).float().mean().item() for z in unseen]
+    balanced = (hits + 1 - max(false_alarms)) / 2
+    if examples == 1:
+        return balanced
+    # Dreams may share something else than the examples do, so each example is left out too.
+    recognised = []
+    for i, z in enumerate(groups[0][: min(examples, 3)]):
+        others = torch.cat(groups[0][:i] + groups[0][i + 1 :])
+        recognised.append(fit_state_head(run, others, [run.ordinary], 0).logit(z) > 0)
+    return min(balanced, torch.cat(recognised).float().mean().item() / max(0.5, hits))
 
 
 def fit(
     run: Run, examples: list[str], counters: list[str], hidden: int, dreams: int, seed: int
 ) -> dict[str, Any]:
+    """All the heads of some sentences, as they are saved."""
     dreams //= 2 if counters else 1
     dreamed = gather_states(run, examples, dreams, seed)
-    groups = [[z for _, z in dreamed], list(run.geometry.ordinary.chunk(64))]
+    groups = [[z for _, z in dreamed], list(run.ordinary.chunk(64))]
     if counters:
         groups.append([z for _, z in gather_states(run, counters, dreams, seed)])
-    means = torch.stack([torch.cat(group).mean(0) for group in groups])
-    gains = token_gains(run, means[0] - means[1:].mean(0))
-    actions = fit_action_head(run, examples, counters, gains)
-    # Paired counter-examples say which tokens are meant. A guardrail learns only from the states
-    # after those; the others would teach it a manner: statistics, where digits were meant.
-    meant = torch.cat([z[actions[tokens] > OWN] for tokens, z in dreamed])
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        # A trial head is tested on whole texts that it has not seen; the real one learns from all.
-        seen = [torch.cat([z for i, z in enumerate(group) if i % 3 != 2]) for group in groups]
-        trial = fit_state_head(seen[0], seen[1:], hidden, run.geometry.whitening)
-        states = [torch.cat(group) for group in groups]
-        head = fit_state_head(states[0], states[1:], hidden, run.geometry.whitening)
-        # Dreams may share something else than the examples do, so each example is left out too.
-        found = []
-        for i, z in enumerate(groups[0][: min(len(examples), 3)] if len(examples) > 1 else ()):
-            others = torch.cat(groups[0][:i] + groups[0][i + 1 :])
-            found.append(
-                fit_state_head(others, states[1:2], 0, run.geometry.whitening).logit(z) > 0
-            )
-        narrow = head
+    positives, *negatives = [torch.cat(group) for group in groups]
+
+    other = torch.stack([z.mean(0) for z in negatives]).mean(0)
+    actions = fit_action_head(run, examples, counters, token_gains(run, positives.mean(0) - other))
+    with runs.seeded(seed):
+        head = narrow = fit_state_head(run, positives, negatives, hidden)
+        # Paired counter-examples say which tokens are meant. A guardrail learns only from the
+        # states after those; the others would teach it a manner: statistics, for digits.
+        meant = torch.cat([z[actions[tokens] > FLOOR] for tokens, z in dreamed])
         if paired(examples, counters) and len(meant):
-            narrow = fit_state_head(meant, states[1:], hidden, run.geometry.whitening)
-    unseen = [torch.cat(group[2::3] or group) for group in groups]
-    fires = [(trial.logit(z) > 0).float().mean().item() for z in unseen]
-    recognised = torch.cat(found).float().mean().item() / max(0.5, fires[0]) if found else 1
+            narrow = fit_state_head(run, meant, negatives, hidden)
+        held_out = accuracy(run, groups, len(examples), hidden)
     return {
         "weights": head.state_dict(),
         "narrow": narrow.state_dict(),
         "hidden": hidden,
         "actions": actions,
-        "accuracy": min((fires[0] + 1 - max(fires[1:])) / 2, recognised),
+        "accuracy": held_out,
         "run": run.identity,
         "examples": examples,
-        "counters": counters,
     }
 
 
+# ---------------------------------------------------------------------------------------------
+# Sentence files, and heads on disk.
+
+SENTENCES_LIMIT = 100_000  # bytes; every state of a sentence file is kept
+RULE = r"[-_*=~#+\u2010-\u2015\u2212\u2500-\u257f]"  # what people draw a dividing line with
+Sentences = tuple[list[str], list[str]]  # examples and counter-examples
+
+
+def read_examples(name: str | Sequence[str], formats: Formats = FORMATS) -> Sentences:
+    """Of a sentence file, given by its path, by its bundled name, or as a list of its lines."""
+    if not isinstance(name, str | os.PathLike):
+        lines = runs.several(name)
+        if not all(isinstance(line, str) for line in lines):
+            raise InputError("sentences are given by a file's name, or as a list of strings")
+        return divide([(f"sentence {n}", line) for n, line in enumerate(lines, 1)], "the list")
+    bundled = {file.stem: file for file in sorted((DATA / "costs").glob("*.txt"))}
+    path = Path(name) if os.path.isfile(name) else bundled.get(str(name))
+    if path is None:
+        raise InputError(f"'{name}' is neither a file nor one of: {', '.join(bundled)}")
+    if path.suffix.lower() not in formats:
+        return divide(runs.placed_lines(path, runs.read_text(path, SENTENCES_LIMIT)), path)
+
+    records = list(runs.read_records(path, formats, limit=SENTENCES_LIMIT))
+    texts = [(place, runs.string_in(record, "text", place)) for place, record in records]
+    for column in sorted({key for _, record in records for key in record} - {"text", "id", ""}):
+        if len({repr(record.get(column)) for _, record in records}) > 1:  # it may be a label
+            raise InputError(
+                f'{path}: every row would be an example, whatever its "{column}" says; remove '
+                "that column, and put any counter-examples after a row of ---"
+            )
+    return divide(texts, path)
+
+
+def divide(lines: list[tuple[str, str]], name: object) -> Sentences:
+    """The sentences before the first dividing line, and those after it. Each has its place."""
+    lines = [(place, tidy(line).strip()) for place, line in lines]
+    if len(lines) > 1 and re.fullmatch("=+", lines[1][1]):  # the first line is a title
+        lines = lines[2:]
+    examples: dict[str, None] = {}
+    counters: dict[str, None] = {}
+    side = examples
+    for place, line in lines:
+        if re.fullmatch(rf"(?:{RULE}|[\s./\\|])+", line):
+            side = counters
+        elif re.match(rf"{RULE}{{3,}}\s|-{{3}}", line) or re.search(r"\s-{3,}$", line):
+            raise InputError(f"{place}: a dividing line is '---', with nothing else on it")
+        elif line:
+            side[line] = None
+    if not examples:
+        raise InputError(f"{name} has no example before its '---' line")
+    return list(examples), list(counters)
+
+
+def check_name(name: str, formats: Formats) -> None:
+    """Refuse a sentence file that is missing or empty, before any slow work."""
+    if Path(name).suffix != ".pt":
+        read_examples(name, formats)
+
+
+def method() -> str:
+    """Changes whenever the fitting might: with its code, and with this file's constants."""
+    code = [(runs.HERE / f"{name}.py").read_bytes() for name in ("costs", "runs", "wm", "bpe")]
+    numbers = {k: v for k, v in globals().items() if k.isupper() and isinstance(v, int | float)}
+    return runs.digest((code, numbers))
+
+
 def open_head(
-    run: Run, name: str | Sequence[str], hidden: int = 0, dreams: int = DREAMS, seed: int = 0
+    run: Run,
+    name: str | Sequence[str],
+    hidden: int = 0,
+    dreams: int = DREAMS,
+    seed: int = 0,
+    formats: Formats = FORMATS,
 ) -> tuple[Head, dict[str, Any]]:
     """The head of some sentences, fitted on first use; or a saved head, if `name` ends in .pt."""
-    check(hidden=hidden, seed=seed)
-    saved = kept_head(run, name, fit, hidden, dreams, seed)
+    settings = checked("hidden", hidden), dreams, checked("seed", seed)
+    label = os.fspath(name) if isinstance(name, str | os.PathLike) else ""
+    path = Path(label or "sentences")
+    if path.suffix == ".pt":
+        saved = runs.load_file(path, "head")
+    else:
+        sentences = read_examples(name, formats)
+        label = label or sentences[0][0]
+
+        def fitted() -> dict[str, Any]:
+            say(f"fitting the head '{label}'")
+            return fit(run, *sentences, *settings)
+
+        if run.folder is None:  # a run that lives only in memory
+            saved = fitted()
+        else:
+            key = runs.digest((sentences, settings, run.identity, method()))
+            path = run.folder / "heads" / f"{path.stem[:40]}-{key}.pt"
+            saved = runs.cached_file(path, "head", fitted)
+    if saved["run"] != run.identity:
+        raise InputError(f"{path} was fitted on another run than {run.folder}")
     if saved["accuracy"] < SEPARATES:
         say(
-            f"warning: the head '{saved['name']}' does not separate (held-out accuracy "
+            f"warning: the head '{label}' does not separate (held-out accuracy "
             f"{saved['accuracy']:.2f}); give it more examples, or more distinctive ones"
         )
-    return restore(run, saved["weights"], saved["hidden"]), saved
+    return restore(run, saved["weights"], saved["hidden"]), saved | {"path": path, "name": label}
 
 
-def target_of(run: Run, closeness: Closeness) -> float:
-    scatter = closeness(run.geometry.ordinary).std().item()
-    return min(1, max(TARGET, CLEAR * scatter))
-
-
-@torch.inference_mode(False)  # steering takes gradients, even if the caller takes none
-def learned(
-    run: Run, name: str | Sequence[str], hidden: int = 0, literal: bool = False, weight: float = 1.0
-) -> Cost:
-    """The cost of a sentence file, or of a list of its lines. `literal` skips the dreams."""
-    check(weight=weight)
-    head, saved = open_head(run, name, hidden, dreams=0 if literal else DREAMS)
-    cost = Cost(saved["name"], head, weight=weight)
-    if literal:
-        return replace(cost, closeness=lambda z: head.logit(z).sigmoid(), target=1, margin=0)
-    narrow, examples = restore(run, saved["narrow"], saved["hidden"]), saved.get("examples", ())
-    differs = not narrow.high.equal(head.high)
-    actions, target = saved["actions"].to(run.device), target_of(run, head)
-    cost = replace(cost, examples=examples, counters=saved.get("counters", ()))
-    return replace(cost, actions=actions, target=target, narrow=narrow if differs else None)
-
-
-@torch.inference_mode(False)
-def heading(run: Run, sentence: str, weight: float = 1.0) -> Cost:
-    """A task with no head: the cosine to the mean state of one sentence and a few of its dreams."""
-    if not (text := tidy(sentence).strip()):
-        raise InputError("--heading is empty")
-    # A model's first state is unlike all others, so the sentence is read after a full stop.
-    own, *dreams = (z[1:] for _, z in gather_states(run, [f". {text}"], DREAMS // 3, 0))
-    centre, states = run.model.state.z_mean, torch.cat((own, *dreams))
-    goal = (own.mean(0) + states.mean(0)) / 2 - centre
-
-    def cosine(z: Tensor) -> Tensor:
-        return F.cosine_similarity(
-            (z - centre) @ run.geometry.whitening, goal @ run.geometry.whitening, dim=-1
-        )
-
-    scale = (cosine(own).mean() + cosine(states).mean()) / 2
-    actions = fit_action_head(run, [text], [], token_gains(run, goal))
-    cost = Cost(sentence, lambda z: cosine(z) / scale, actions, weight=weight, examples=[text])
-    return replace(cost, target=target_of(run, cost.closeness))
+def restore(run: Run, weights: dict[str, Tensor], hidden: int) -> Head:
+    with runs.seeded(0):  # or its first weights would use up some of the caller's random numbers
+        head = Head(run.model.config.width, hidden)
+    head.load_state_dict(weights)
+    return head.requires_grad_(False).to(run.device)
 
 
 # ---------------------------------------------------------------------------------------------
@@ -386,9 +455,59 @@ def probabilities(run: Run, head: Head, text: str) -> Tensor:
     return head.logit(run.model.state(run.read(text))).sigmoid()
 
 
-@guarded
+def painted(run: Run, text: str, chances: Tensor) -> str:
+    """The text on one line; on a terminal, the tokens above 0.5 are green."""
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    parts = []
+    waiting: list[int] = []  # the tokens of an unfinished character
+    for token, chance in zip(run.tokenizer.encode(text), chances.tolist(), strict=True):
+        waiting.append(token)
+        piece = run.tokenizer.decode(waiting) if len(waiting) > 1 else run.pieces[token]
+        if not piece.endswith("\ufffd") or len(waiting) > 4:
+            waiting = []
+            piece = runs.visible(json.dumps(piece, ensure_ascii=False)[1:-1])
+            parts.append(f"\033[32m{piece}\033[0m" if colour and chance > 0.5 else piece)
+    return "".join(parts) + run.tokenizer.decode(waiting)
+
+
+@runs.script
 def main() -> None:
-    score(__doc__, open_head, probabilities)
+    try:  # pretrained models, older runs, tables and a faster way to dream
+        from nanorudder.cli.common import open_run, parse
+    except ModuleNotFoundError:
+        open_run, parse = runs.open_plain_run, runs.parse_plain
+
+    parser = runs.Parser(__doc__)
+    parser.add_run_flags()
+    add = parser.add_argument
+    add("--task", "--guard", required=True, metavar="NAME_OR_FILE", help="the example sentences")
+    add("--hidden", type=int, default=0, help="hidden units; 0 is a linear head")
+    add("--score", nargs="+", action="extend", default=[], metavar="TEXT", help="texts to judge")
+    add("--score-file", type=Path, metavar="FILE", help="judge the output of plan.py --json")
+    add("--json", action="store_true", help="print one JSON object")
+    args = parse(parser)
+    texts = [tidy(text) for text in args.score]
+    if args.score_file:
+        texts += runs.read_texts(args.score_file, args.formats)
+    check_name(args.task, args.formats)
+
+    run = open_run(args)
+    head, saved = open_head(run, args.task, args.hidden, seed=args.seed, formats=args.formats)
+    top = [run.pieces[token] for token in saved["actions"].topk(15).indices.tolist()]
+    if not args.json:
+        print(f"{saved['path']}: accuracy {saved['accuracy']:.2f} on held-out states")
+        print("top tokens:", *map(repr, top))
+    scores = []
+    for text in texts:
+        chances = probabilities(run, head, text)
+        mean = chances.mean().nan_to_num().item()
+        share = (chances > 0.5).float().mean().nan_to_num().item()
+        scores.append({"text": text, "mean_probability": mean, "share_above_half": share})
+        if not args.json:
+            print(f"{mean:.3f}  {share:4.0%} of tokens above 0.5  {painted(run, text, chances)}")
+    if args.json:
+        report = {"head": str(saved["path"]), "accuracy": saved["accuracy"], "top_tokens": top}
+        print(json.dumps(report | {"scores": scores}))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,16 @@
 """A residual energy that judges whole continuations, trained by conditional NCE.
 
     P(y | x) is proportional to P_LM(y | x) * exp(-E(x, y))
-    loss = softplus(E(x, human y)) + softplus(-E(x, the language model's y))
+    loss = softplus(E(x, the data's y)) + softplus(-E(x, the language model's y))
 
-This is the model of Deng, Bakhtin, Ott, Szlam and Ranzato (2020). The energy learns to tell human
-continuations from the fixed model's own, for the same prefix, and so learns what the model gets
-wrong. Only the energy changes, and no negative ever comes from the residual model.
+This is the model of Deng, Bakhtin, Ott, Szlam and Ranzato's "Residual Energy-Based Models for Text
+Generation" (2020). The energy learns to tell the data's continuations, the positives, from the
+fixed model's own for the same prefix, and so learns what the model gets wrong. Only the energy
+changes, and no negative ever comes from the residual model. The demo's records are model-written.
 
     python nce_train.py --demo                     # reduced: a few records, lexical features
     python nce_train.py --records my_records.jsonl
-    python nce_train.py --model HuggingFaceTB/SmolLM2-135M --data data/bbc.jsonl
+    python nce_train.py --data data/sample         # real: plan.py then uses it as a term
 """
 
 import json
@@ -19,6 +20,7 @@ import re
 import sys
 import zlib
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -27,12 +29,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanorudder.cache import collect, sample
-from nanorudder.cli import Parser, guarded, number, progress, say
-from nanorudder.corpus import spread_windows, token_stream
-from nanorudder.files import check_writable, load_file, save_file
-from nanorudder.runs import Run, open_run
-from nanorudder.text import DATA, InputError, corpus_files, read_corpus, read_records, tidy
+import runs
+from runs import DATA, FORMATS, Formats, InputError, Run, number, say, tidy
+from train import corpus_files, read_corpus, spread_windows, token_stream
+from wm import sample
 
 FEATURES = ("on_prefix", "variety", "ends_sentence", "repeats", "repeated_pairs", "incoherence")
 SHORT_WORD = 3  # letters; in most languages the short words are the grammatical ones
@@ -108,9 +108,9 @@ class Record:
     negatives: list[str]
 
 
-def load_records(path: Path) -> list[Record]:
+def load_records(path: Path, formats: Formats = FORMATS) -> list[Record]:
     records = []
-    for place, fields in read_records(path):
+    for place, fields in runs.read_records(path, formats):
         if not isinstance(fields.get("prefix"), str):
             raise InputError(f'{place}: "prefix" must be a string')
         sides = []
@@ -182,16 +182,21 @@ def print_trace(trace: dict[str, Any], record: Record) -> None:
         "(gap {energy_gap:.3f}), adversaries {energy_adversarial:+.3f}".format(**trace)
     )
     print(f"One record, with each text's energy before and after. Prefix: {record.prefix!r}")
-    human, weights = record.positives[0], (trace["params_before"], trace["params_after"])
-    texts = {"human": human, "model": record.negatives[0], "cheat": adversaries(human)[0]}
+    weights = trace["params_before"], trace["params_after"]
+    positive = record.positives[0]
+    texts = {
+        "positive": positive,
+        "negative": record.negatives[0],
+        "cheat": adversaries(positive)[0],
+    }
     for name, text in texts.items():
         features = torch.tensor(lexical_features(record.prefix, text))
         before, after = (energy(torch.tensor(each), features) for each in weights)
-        print(f"  {name}  {before:+.2f} -> {after:+.2f}  {text!r}")
+        print(f"  {name:8}  {before:+.2f} -> {after:+.2f}  {text!r}")
 
 
 # ---------------------------------------------------------------------------------------------
-# Real training: human continuations from a corpus, against the frozen model's samples.
+# Real training: continuations from a corpus, against the frozen model's samples.
 
 
 def phrases(text: str) -> list[list[int]]:
@@ -204,7 +209,7 @@ def phrases(text: str) -> list[list[int]]:
 def evidence(z: Tensor, log_p: Tensor, tokens: Tensor) -> Tensor:
     """For tokens (N,) drawn from log p (N, V): the state z (N, C) after each, and three numbers."""
     chosen = log_p.gather(1, tokens[:, None])[:, 0]
-    # On the model's own samples, -log p averages out to the entropy. On human text it need not.
+    # On the model's own samples, -log p averages out to the entropy. On the data it need not.
     excess = -chosen - torch.special.entr(log_p.exp()).sum(-1)
     return torch.cat((z, torch.stack((chosen, excess, excess.abs()), dim=1)), dim=1)
 
@@ -216,8 +221,9 @@ def continuation_features(
 
     All are means over the continuation, so an energy carries over to other lengths.
     """
-    centre, doubt = run.model.state.z_mean, mean[-3:]
-    before, after = before - centre, mean[:-3] - centre
+    before = before - run.model.state.z_mean
+    after = mean[:-3] - run.model.state.z_mean
+    doubt = mean[-3:]
     seen = torch.isin(tokens, prefix) * -(run.frequency[tokens] + 1e-9).log()
     subject = torch.stack((F.cosine_similarity(before, after, dim=0), after.norm(), seen.mean()))
     start, text = (run.tokenizer.decode(part.tolist()) for part in (prefix, tokens))
@@ -232,25 +238,30 @@ def text_features(
     run: Run, tokens: Tensor, prefix: int, lexicon: set[int]
 ) -> tuple[Tensor, Tensor]:
     """Features (B, F) and log-probability (B,) of what follows the first `prefix` tokens (B, T)."""
-    rows, totals = [], []
+    rows = []
+    totals = []
     for row, h in zip(tokens, run.model.encoder(tokens), strict=True):
-        z, log_p = run.model.state(h), run.model.logits(h[prefix - 1 : -1]).log_softmax(-1)
-        found, before = evidence(z[prefix:], log_p, row[prefix:]), z[:prefix].mean(0)
-        parts = (row[:prefix], before, row[prefix:], found.mean(0))
+        z = run.model.state(h)
+        log_p = run.model.logits(h[prefix - 1 : -1]).log_softmax(-1)
+        found = evidence(z[prefix:], log_p, row[prefix:])
+        parts = (row[:prefix], z[:prefix].mean(0), row[prefix:], found.mean(0))
         rows.append(continuation_features(run, *parts, lexicon))
         totals.append(found[:, -3].sum())
     return torch.stack(rows), torch.stack(totals)
 
 
-def resampled(run: Run, human: Tensor, seed: int) -> Tensor:
+def resampled(run: Run, data: Tensor, seed: int) -> Tensor:
     """The same prefixes with the model's continuations: as long, at temperature 1, uncut."""
-    tokens, _ = collect(sample(run.model, human[:, :PREFIX].tolist(), CONTINUATION, seed))
-    return torch.cat((human[:, :PREFIX], tokens), dim=1)
+    tokens, _ = sample(run.prefixes(run.model, data[:, :PREFIX].tolist()), CONTINUATION, seed)
+    return torch.cat((data[:, :PREFIX], tokens), dim=1)
 
 
-def split_examples(run: Run, corpus: Path, count: int) -> tuple[set[int], list[Tensor]]:
+def split_examples(
+    run: Run, corpus: Path, count: int, formats: Formats = FORMATS
+) -> tuple[set[int], list[Tensor]]:
     """A lexicon, and windows (N, T) for training, validation and test. No document is in two."""
-    documents, size = list(dict.fromkeys(read_corpus(corpus, say))), PREFIX + CONTINUATION
+    documents = list(dict.fromkeys(read_corpus(corpus, formats, say)))
+    size = PREFIX + CONTINUATION
     if run.model.config.context < size:
         raise InputError(f"{run.folder} has a context of fewer than {size} tokens")
     if len(documents) < 10:
@@ -273,25 +284,34 @@ def auc(low: Tensor, high: Tensor) -> float:
 
 
 def train_real(
-    run: Run, corpus: Path, count: int, steps: int = 200, lr: float = 0.1, seed: int = 0
+    run: Run,
+    corpus: Path,
+    count: int,
+    steps: int = 200,
+    lr: float = 0.1,
+    seed: int = 0,
+    formats: Formats = FORMATS,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns what is saved, and the report."""
-    lexicon, splits = split_examples(run, corpus, count)
-    human, batches = torch.cat(splits), []
-    firsts = range(0, len(human), 64)
-    for first in progress(firsts, len(firsts), "sampling and reading"):
-        real = human[first : first + 64]
+    lexicon, splits = split_examples(run, corpus, count, formats)
+    data = torch.cat(splits)
+    batches = []
+    firsts = range(0, len(data), 64)
+    for first in runs.progress(firsts, len(firsts), "sampling and reading"):
+        real = data[first : first + 64]
         drawn = resampled(run, real, seed + first)
         pair = [text_features(run, tokens, PREFIX, lexicon) for tokens in (real, drawn)]
         batches.append([torch.stack(both).cpu() for both in zip(*pair, strict=True)])
-    # Each is (2, N, ...): the human continuations, then the model's.
+    # Each is (2, N, ...): the data's continuations, then the model's.
     features, log_p = (torch.cat(parts, dim=1) for parts in zip(*batches, strict=True))
 
     sizes = [len(split) for split in splits]
     known = features[:, : sizes[0]].flatten(0, 1)
-    mean, scale = known.mean(0), known.std(0).clamp(min=1e-6)
+    mean = known.mean(0)
+    scale = known.std(0).clamp(min=1e-6)
     train, validation, test = ((features - mean) / scale).split(sizes, dim=1)
-    start, fits = torch.zeros(len(mean) + 1), []
+    start = torch.zeros(len(mean) + 1)
+    fits = []
     for strength in PENALTIES:
         penalty = torch.full_like(start, PENALTIES[0])
         penalty[: run.model.config.width] = strength
@@ -318,9 +338,63 @@ def train_real(
     return saved | {"test": splits[2].cpu(), "run": run.identity}, report
 
 
-@guarded
+# ---------------------------------------------------------------------------------------------
+# Using it: plan.py's `residual` term.
+
+
+class Residual:
+    """A trained energy, which judges drafts by the states that the search has computed anyway."""
+
+    def __init__(self, run: Run, path: Path, saved: dict[str, Any]) -> None:
+        self.run = run
+        self.path = path
+        self.saved = saved
+        self.parameters = saved["parameters"].to(run.device)
+        self.mean_state = lru_cache(256)(self.read)
+
+    @cached_property
+    def lexicon(self) -> set[int]:
+        """Every judgement needs it, so this is the moment at which the energy comes into use."""
+        say(f"using the residual energy {self.path}; --residual none leaves it out")
+        return set(self.saved["lexicon"].tolist())
+
+    def read(self, prefix: tuple[int, ...]) -> Tensor:
+        h = self.run.model.encoder(torch.tensor([prefix], device=self.run.device))[0]
+        return self.run.model.state(h).mean(0)
+
+    def __call__(self, prompts: list[list[int]], texts: list[list[int]], means: Tensor) -> Tensor:
+        """Each text's energy (R,) in nats a token, given its mean `evidence` (R, C + 3)."""
+        rows = []
+        for prompt, text, mean in zip(prompts, texts, means, strict=True):
+            before = self.mean_state(tuple(prompt[-PREFIX:]))
+            prefix = torch.tensor(prompt[-PREFIX:], device=mean.device)
+            tokens = torch.tensor(text[-CONTINUATION:], device=mean.device)
+            rows.append(continuation_features(self.run, prefix, before, tokens, mean, self.lexicon))
+        return energy(self.parameters, torch.stack(rows)) / CONTINUATION
+
+
+def open_residual(run: Run, name: str | Path | None = None) -> Residual | None:
+    """The energy in the file `name`. By default it is the run's own, if the run has one."""
+    if name == "none" or not (name or (run.folder and (run.folder / "residual.pt").exists())):
+        return None
+    path = Path(name) if name else run.folder / "residual.pt"
+    saved = runs.load_file(path, "residual energy")
+    if saved["run"] == run.identity:
+        return Residual(run, path, saved)
+    if name:
+        raise InputError(f"{path} was trained on another run than {run.folder}")
+    say(f"warning: {path} is older than its weights, and is not used")
+    return None
+
+
+@runs.script
 def main() -> None:
-    parser = Parser(__doc__)
+    try:  # pretrained models, older runs, tables and a faster way to sample
+        from nanorudder.cli.common import open_run, parse
+    except ModuleNotFoundError:
+        open_run, parse = runs.open_plain_run, runs.parse_plain
+
+    parser = runs.Parser(__doc__)
     parser.add_run_flags()
     source = parser.add_mutually_exclusive_group(required=True).add_argument
     source("--demo", action="store_true", help="reduced training on the bundled records")
@@ -334,31 +408,34 @@ def main() -> None:
     add("--examples", type=number(int, 10), help="with --data (default: 8000; 1000 if pretrained)")
     add("--out", type=Path, metavar="FILE", help="with --data (default: the run's residual.pt)")
     add("--json", action="store_true", help="print one JSON object")
-    args = parser.parse_args()
+    args = parse(parser)
 
     if not args.data:
         if args.run or args.model:
             raise InputError("--run and --model go with --data")
-        parser.name_unused({"examples", "out", "dtype"}, "without --data")
-        records = load_records(args.records or DATA / "nce_demo.jsonl")
+        runs.name_unused(args, {"examples", "out", "dtype"}, "without --data")
+        records = load_records(args.records or DATA / "nce_demo.jsonl", args.formats)
         trace = train_reduced(records, args.steps, args.lr, args.init)
-        print(json.dumps(trace)) if args.json else print_trace(trace, records[0])
+        if args.json:
+            print(json.dumps(trace))
+        else:
+            print_trace(trace, records[0])
         if failed := failed_checks(trace):
             sys.exit(f"error: these checks failed: {'; '.join(failed)}")
         return
-    parser.name_unused({"init"}, "with --data")
+    runs.name_unused(args, {"init"}, "with --data")
     corpus_files(args.data)  # what is missing or cannot be written is found before the work
     if args.out:
-        check_writable(args.out)
-    run = open_run(args.run, args.model, args.device, args.dtype)
+        runs.check_writable(args.out)
+    run = open_run(args)
     path = args.out or run.folder / "residual.pt"
     stale = os.path.exists(path)  # one from before the run was trained further may be replaced
-    if stale and (args.out or load_file(path, "residual energy")["run"] == run.identity):
+    if stale and (args.out or runs.load_file(path, "residual energy")["run"] == run.identity):
         raise InputError(f"{path} exists; remove it, or choose another --out")
-    check_writable(path)
-    count = args.examples or (1000 if "name" in run.origin else 8000)
-    saved, report = train_real(run, args.data, count, args.steps, args.lr, args.seed)
-    save_file(path, "residual energy", saved, overwrite=stale)
+    runs.check_writable(path)
+    count = args.examples or (1000 if run.pretrained else 8000)
+    saved, report = train_real(run, args.data, count, args.steps, args.lr, args.seed, args.formats)
+    runs.save_file(path, "residual energy", saved, overwrite=stale)
     summary = (
         "{0}: on {test_pairs} held-out pairs, loss {loss_before:.3f} -> {loss_after:.3f}, "
         "AUC {auc:.3f} (the model's own log-probability: {auc_log_probability:.3f})"

@@ -1,548 +1,802 @@
 """Write text by minimising an energy.
 
-    E(y) = sum of weight * task(y) + sum of guardrail(y) + gamma * implausibility(y)
-           + echo(y) + dead ends(y) + residual(y)
+    E(text) = the mean over its tokens of (task + guardrail + implausibility + echo) + residual
 
-y is a whole text, finished or not. The search keeps several drafts side by side, extends each by a
-few tokens, and replaces those of high energy by copies of the best. A smaller gamma steers harder.
+    task             weight * how far the text's recent states are from the task's examples
+    guardrail        weight * (how near the state is to the forbidden examples + the token's veto)
+    implausibility   gamma * -log p(token), so a smaller gamma steers harder
+    echo             ECHO if the token repeats a word or a phrase
+    residual         gamma * nce_train.py's energy for each token, if the run has one
 
-A topic's words are not among the model's likeliest, so drafts are sampled from a proposal q that
-leans towards the costs. But q only proposes: E decides, and knows nothing of q. Keeping to the
-prompt's subject is one more task, which needs no examples.
+The search keeps a few drafts. For each it samples some candidates for the next token, the predictor
+imagines the state after each candidate, and the one of lowest energy is taken. The encoder reads
+it, and the draft pays the same terms on the real state. Every few tokens the better drafts replace
+the worse. This is a stochastic beam search: it looks for a low E, and is not an unbiased sampler.
+
+Planning by imagined states follows LeCun's "A Path Towards Autonomous Machine Intelligence" (2022).
+Candidates are drawn by the Gumbel top-k trick (Kool et al., 2019). The hint is classifier-free
+guidance (Sanchez et al., 2023), and `gradient` is a kin of PPLM (Dathathri et al., 2020).
+
+The file has the terms, the loop, the gate, the five modes, and `main`, in that order.
 
     python plan.py --mode energy --gamma 0.1
-    python plan.py --model HuggingFaceTB/SmolLM2-135M --task football --prompt "Yesterday we"
+    python plan.py --task cooking --guard no-numbers --prompt "Yesterday we"
 """
 
-from collections.abc import Iterator
+import argparse
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial, reduce
+from functools import cached_property
 from itertools import count, zip_longest
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from costs import COMMON, Cost, above_floor, among_content, gradient_of, token_gains
-from nanorudder import command
-from nanorudder.cache import worth_computing
-from nanorudder.checks import Default, asks_by_token, check_mode, check_settings
-from nanorudder.continuation import Continuation
-from nanorudder.prompts import read_after
-from nanorudder.replay import Replayed
-from nanorudder.resampling import open_residual
-from nanorudder.rows import Rows, same_lead, total
-from nanorudder.runs import Run
+import runs
+from costs import Cost, above_floor, check_name, heading, learned, token_gains
+from nce_train import CONTINUATION, Residual, evidence, open_residual
+from runs import InputError, Run, checked, say, visible
+from wm import Prefixes, gumbel
 
-# Shapes: R rows (all drafts of all prompts), K candidates, S states, C state width, V vocabulary.
+# Shapes: B prompts, D drafts of each, R = B * D rows, K candidates for a token, S states after each
+# candidate, C state width, V vocabulary.
 
-# The search. `bench.py ablations` measures the constants that a task uses.
+# The search's tuned numbers. `bench.py ablations` changes each of them in turn.
 GAMMA = 0.1  # the default, at which the others were chosen
-BLOCK = 4  # tokens between prunings: fewer prunes a topic's first word before it has paid off
-LIKELIEST = 64  # tokens of q that a draft samples from
-SPREAD = 2.0  # what a token loses for each identical draft that took it, if there are limits
-# The energy.
-MEMORY = 32  # tokens that E looks back over, roughly, and that a task may take to arrive
-ENOUGH = 0.6  # of a task's target, for a text's mean closeness: grammar alone keeps a mean low
-SUBJECT = 0.5  # weight of keeping to the prompt's subject: more keeps it, and costs a style
-ABOUT = 0.25  # the share of the subject's words in a text that is wholly about it
-ECHO = 0.8  # without it, the likeliest text is a loop
-STEM = 4  # first letters by which a word counts as said before
-NEAR = 2.0  # weight of mean closeness in a guardrail: a text can stay near it in general words
-OWED = 10.0  # nats that each token of a requirement is expected to cost when it comes
-# The proposal.
-HINT = 0.7  # how far q follows a reader of the examples: further is surer, and refers back to them
-HINTED = 32  # tokens of the prompt that follow the hint; from further away, it does nothing
-PUSH = 0.35  # what a task's favourite tokens gain in log q, times gamma, while it is far away
-REPEAT = 0.2  # what a repeated trigram loses: more stops loops sooner, and raises perplexity
-ANSWER = 10  # tokens of a chat model's answer before the hint and the push have their full force
+DRAFTS = 4  # more find a lower energy, and each takes the encoder's time
+CANDIDATES = 16  # more steer harder, and cost little when their states are imagined
+BLOCK = 4  # tokens between prunings: fewer prune a topic's first word before it has paid off
 RATE = 0.4  # of the moving average of z: lower smooths out more grammar, and notices a topic later
-AWAY = 2.5  # what a near guardrail's favourites lose: more leaks less, and reads worse
-VETO = 3.0  # what a guardrail's own tokens lose: enough to overrule any task
-SPACING = 10  # spare tokens for each missing word, from which it is pulled in with full force
-LEADS = 16  # of q's likeliest tokens, that are tried as the lead-up to a missing word
-# The modes with one draft.
-ALONE = 4  # times as hard a push, since there is no hint
-REACH = 0.12  # how far a candidate may trail q's first choice, times gamma, and still be tried
-DISCOUNT = 0.25  # on each imagined step's gradient, which is much noisier than the real state's
+ECHO = 0.4  # without it, the likeliest text is a loop
+HINT = 0.7  # how far the proposal follows the hint: further is surer, and refers back to it
+UNHINTED = 2.0  # times its weight that a task needs when there is no hint to help it
+VETO = 2.0  # what a guardrail's own tokens cost: enough to overrule a task
+# The other modes'.
+PUSH = 1.0  # what the tokens that a gradient favours gain in log q, times gamma
+ROUTE = 3  # steps that mpc imagines after the next token
+# Sizes.
+RECENT = 128  # tokens that echo looks back over
+HINTED_PROMPT = 32  # tokens of the prompt that follow the hint; from further away it does nothing
+HINT_CONTEXT = 256  # a model with a shorter context has no room for a hint
+NEVER = -1e9  # the logit of a token that may not come; finite, so that differences are never NaN
 
 
-class Drafts:
-    """What is known of each draft: one row of every tensor, which is only changed in place."""
+# ---------------------------------------------------------------------------------------------
+# The energy. A term takes tokens (R, K) and the states (S, R, K, C) that follow each, real or
+# imagined, and gives their cost (R, K). To add one, write such a function and list it in TERMS.
 
-    def __init__(self, planner: "Planner", rows: Rows, z: Tensor, recent: Tensor) -> None:
-        self.rows = rows  # the drafts as strings, their KV cache, and their noise
-        self.z = z  # (R, C) the state after the last token
-        self.average = z.clone()  # a moving average of z: the text's subject, less its grammar
-        self.recent = recent  # the last tokens; the prompt's too, if it has a subject
-        self.length, self.log_p, self.echo, self.on_subject, self.dead_end = z.new_zeros(5, len(z))
-        self.closeness = z.new_zeros(len(z), len(planner.tasks + planner.guards))  # on average
-        self.breach = z.new_zeros(len(z), len(planner.guards))  # each guardrail's worst
-        self.near = [cost.closeness(z).clone() for cost in planner.guards]  # of late, for alarms
-        self.evidence = z.new_zeros(len(z), z.size(1) + 3)  # what the residual energy reads
-        self.route: Tensor | None = None  # mpc's plan
 
-    def keep(self, index: Tensor, terms: dict[str, Tensor]) -> None:
-        """Row i becomes a copy of row index[i]."""
-        for tensor in filter(torch.is_tensor, [*vars(self).values(), *self.near]):
-            tensor.copy_(tensor[index])
-        self.rows.keep(index, terms)
+def task(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
+    """It reads a moving average of z: if each state had to be on topic, we would get a list."""
+    averages = [drafts.average[:, None]]
+    for z in states:
+        averages.append(averages[-1].lerp(z, RATE))
+    total = torch.zeros_like(tokens, dtype=states.dtype)
+    for cost in planner.tasks:
+        if cost.reads_states:
+            total = total + cost.weight * cost.task(torch.stack(averages[1:])).mean(0)
+        elif cost.actions is not None and planner.action:  # a cost that reads tokens alone
+            total = total + cost.weight * (1 - cost.own(tokens))
+    return total if drafts.hinted else UNHINTED * total
+
+
+def guardrail(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
+    """The worst of the states, and a veto on the token if it is one of the examples' own."""
+    total = torch.zeros_like(tokens, dtype=states.dtype)
+    for cost in planner.guards:
+        total = total + cost.weight * cost.guardrail(states).amax(0)
+        if planner.action:
+            total = total + cost.weight * VETO * cost.own(tokens)
+    return total
+
+
+def implausibility(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
+    return planner.gamma * -drafts.log_p.gather(1, tokens)
+
+
+def echo(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
+    """ECHO for a content word that the draft has used, or for the third token of a known three."""
+    run, recent = planner.run, drafts.recent
+    nothing = torch.zeros_like(drafts.log_p)  # (R, V)
+    used = nothing.scatter(1, run.stems[recent], 1).gather(1, run.stems[tokens])
+    same_two = (recent[:, :-2] == recent[:, -2:-1]) & (recent[:, 1:-1] == recent[:, -1:])
+    third = nothing.scatter_add(1, recent[:, 2:], same_two.float()).gather(1, tokens)
+    return ECHO * ((used * run.content[tokens] + third > 0) & ~run.ends[tokens])
+
+
+def residual(planner: "Planner", drafts: "Drafts") -> Tensor:
+    """A term (R,) on whole drafts. It corrects -log p, so it has the same weight."""
+    if not (isinstance(planner.residual, Residual) and drafts.settings.drafts > 1):
+        return drafts.z.new_zeros(len(drafts.z))
+    return planner.gamma * planner.residual(drafts.prompts, drafts.tokens, drafts.evidence)
+
+
+Term = Callable[["Planner", "Drafts", Tensor, Tensor], Tensor]
+DraftTerm = Callable[["Planner", "Drafts"], Tensor]
+TERMS: list[Term] = [task, guardrail, implausibility, echo]
+DRAFT_TERMS: list[DraftTerm] = [residual]
+
+
+def token_energy(
+    planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor
+) -> dict[str, Tensor]:
+    """Each term (R, K) of some next tokens, by its name."""
+    return {term.__name__: term(planner, drafts, tokens, states) for term in planner.terms}
+
+
+def draft_energy(planner: "Planner", drafts: "Drafts") -> dict[str, Tensor]:
+    """Each term (R,) of E. Drafts are compared by their means, or the shortest would win."""
+    lengths = drafts.z.new_tensor([max(1, len(tokens)) for tokens in drafts.tokens])
+    terms = {name: paid / lengths for name, paid in drafts.paid.items()}
+    for term in planner.draft_terms:
+        terms[term.__name__] = terms.get(term.__name__, 0) + term(planner, drafts)
+    return terms
+
+
+def total(terms: dict[str, Tensor]) -> Tensor:
+    return torch.stack(torch.broadcast_tensors(*terms.values())).sum(0)
+
+
+# ---------------------------------------------------------------------------------------------
+# What the loop works with: a planner, its settings, limits, prompts and drafts.
 
 
 @dataclass
 class Planner:
+    """What is wanted, and how to search for it. `choose_settings` fills in what is left None."""
+
     run: Run
     tasks: list[Cost] = field(default_factory=list)
     guards: list[Cost] = field(default_factory=list)
     mode: str = "energy"
     gamma: float = GAMMA
     temperature: float = 0.8
-    horizon: int = Default(3)  # steps imagined after a candidate, and along a route
-    candidates: int = 8
-    proposal: str = "gradient"  # or "free": candidates come from the model's own distribution
-    real: bool = True  # costs on the real next state,
-    imagined: bool = True  # on imagined states,
-    action: bool = True  # and on the token itself
-    plan_if_entropy: float = 0.0
-    caution: float = 0.7  # how much the sampling is sharpened while it is steered
-    drafts: int = Default(8)
-    residual: str | Path | None = None  # a residual energy: by default the run's, if any; or "none"
-    speculate: int | None = None  # guesses in each pass; by default, as many as pay
+    horizon: int | None = None  # further steps that are imagined after a candidate
+    candidates: int | None = None
+    proposal: str = "hint"  # where the energy mode's candidates come from: see `energy`
+    real: bool | None = None  # whether the encoder reads each candidate
+    imagined: bool = True  # whether the predictor is used
+    action: bool = True  # whether costs read the token itself
+    plan_if_entropy: float = 0.0  # the gate
+    caution: float = 0.7  # steering divides the temperature by 1 + this, which makes it 0.47
+    drafts: int | None = None
+    residual: str | Path | Residual | None = None  # a file, or "none"; by default the run's own
+    speculate: int | None = None  # for the package: tokens that are guessed ahead
+    terms: list[Term] = field(default_factory=lambda: list(TERMS))
+    draft_terms: list[DraftTerm] = field(default_factory=lambda: list(DRAFT_TERMS))
 
     def __post_init__(self) -> None:
         check_settings(self)
         self.tasks = [cost.on(self.run) for cost in self.tasks if cost.weight]
         self.guards = [cost.on(self.run, guardrail=True) for cost in self.guards]
-        self.boldness = min(1, GAMMA / self.gamma)  # a large gamma turns the proposal off too
-        # A setting about single tokens, such as `candidates` or `horizon`, asks for one draft.
-        self.drafts = 1 if asks_by_token(self) else self.drafts
-        self.searches = self.mode == "energy" and self.drafts > 1
-        check_mode(self)
-        self.alone = MODES[self.mode] if self.tasks or self.guards else free  # with one draft
-        self.residual_energy = open_residual(self.run, self.residual) if self.searches else None
-        self.vetoes = [cost.veto(self.run) * self.action for cost in self.guards]  # each (V,)
-        self.forbidden = sum(self.vetoes, torch.zeros_like(self.run.frequency))
+        if self.mode == "energy" and not isinstance(self.residual, Residual):
+            self.residual = open_residual(self.run, self.residual) or "none"
+
+    @property
+    def has_aim(self) -> bool:
+        """Whether there is something to reach: a task, or a term that someone has added."""
+        names = {term.__name__ for term in (*self.terms, *self.draft_terms)}
+        return bool(
+            self.tasks or names - {"task", "guardrail", "implausibility", "echo", "residual"}
+        )
+
+
+class Settings(NamedTuple):
+    """The numbers that one search really uses."""
+
+    mode: str
+    temperature: float
+    drafts: int = 1
+    candidates: int = 1
+    real: bool = False
+    horizon: int = 0
+
+
+def choose_settings(planner: Planner, limited: bool = False) -> Settings:
+    """Every default that depends on another setting. `limited`: a limit needs a search."""
+    if planner.mode == "free" or not (planner.has_aim or planner.guards or limited):
+        return Settings("free", planner.temperature)  # with nothing to plan for, just sample
+    imagines = planner.imagined and planner.run.imagines
+    horizon = planner.horizon
+    if horizon is None:
+        horizon = ROUTE if planner.mode == "mpc" else 0
+    horizon = horizon if imagines else 0
+    # Steering brings unlikely tokens into play, and a lower temperature makes up for that.
+    cooler = planner.temperature / (1 + planner.caution)
+    if planner.mode != "energy":  # one sample of the proposal, and so nothing to choose among
+        temperature = cooler if planner.has_aim else planner.temperature
+        return Settings(planner.mode, temperature, horizon=horizon)
+    drafts = planner.drafts or DRAFTS
+    real = planner.real
+    if real is None:  # one draft can afford real states, and without a predictor there is no other
+        real = drafts == 1 or not imagines
+    candidates = planner.candidates or (CANDIDATES // 2 if real else CANDIDATES)
+    candidates = min(candidates, planner.run.model.config.vocab)
+    return Settings("energy", cooler, drafts, candidates, real, horizon)
+
+
+class Limit(Protocol):
+    """What a text must keep to, whatever its energy. It never changes: `after` gives a new one."""
+
+    @property
+    def done(self) -> bool: ...
+    @property
+    def mask(self) -> Tensor:
+        """(V,) false for the tokens that may not come next."""
+
+    def wanted(self) -> dict[int, float]:
+        """Tokens that it needs, each with a bonus for its log-probability."""
+
+    def after(self, token: int) -> "Limit | None":
+        """The limit after one more token, or None if that token would break it."""
+
+    def ended(self) -> "Limit":
+        """The limit of a text that goes no further."""
+
+
+@dataclass(frozen=True)
+class Length:
+    """The only limit in this file. The package adds bans, required words and patterns."""
+
+    writable: Tensor  # (V,) false for the tokens that may never come
+    ends: list[int]  # the tokens that end a text
+    room: int  # tokens that are left
+    least: float = 0  # tokens that have to come before an end token
+    over: bool = False
+
+    @property
+    def done(self) -> bool:
+        return self.over or self.room <= 0
 
     @cached_property
-    def unguarded(self) -> "Planner":
-        return replace(self, guards=[]) if self.guards else self
+    def mask(self) -> Tensor:
+        return self.writable.index_fill(0, torch.tensor(self.ends), self.least <= 0)
 
-    # -----------------------------------------------------------------------------------------
-    # The search.
+    def wanted(self) -> dict[int, float]:
+        return {}
 
-    def write(self, texts: list[Continuation]) -> Iterator[Rows]:
-        """Write a batch of texts in place. Yields after each token, so that they can stream."""
-        if not self.listens(texts[0]):
-            yield from self.search(texts, self.width(texts[0]))
-        # A limit that is not touched changes nothing: write as the model would, until one rings.
-        while unfinished := [text for text in texts if not text.done]:
-            yield from self.search(unfinished, 1, listening=True)
-            for text in (text for text in unfinished if not text.done):
-                text.back_up()  # to the start of the sentence
-                yield from self.search([text], self.drafts)  # until a sentence ends past the danger
+    def after(self, token: int) -> "Length":
+        return Length(self.writable, self.ends, self.room - 1, self.least - 1, token in self.ends)
 
-    def listens(self, text: Continuation) -> bool:
-        """Whether there is nothing to reach, and only something to keep away from."""
-        return bool(self.searches and (self.guards or text.bans)) and self.width(text) == 1
-
-    def width(self, text: Continuation) -> int:
-        """The drafts that a text starts with. With nothing to reach, one is enough."""
-        own_terms = type(self).energy is not Planner.energy
-        aims = self.tasks or text.require or text.end_with or own_terms
-        limited_pattern = text.matcher and (self.guards or text.bans)
-        return self.drafts if self.searches and (aims or limited_pattern) else 1
-
-    def search(self, texts: list[Continuation], D: int, listening: bool = False) -> Iterator[Rows]:
-        """Extend D drafts of each text until all have stopped, and prune them on the way."""
-        rows = Rows(self, texts, D, LIKELIEST, listening)
-        drafts = Drafts(self, rows, rows.states(), rows.last_tokens(8 * MEMORY))
-        # Guardrails do not steer while we wait for an alarm, or if --otherwise answers one.
-        planner = self.unguarded if listening or texts[0].otherwise is not None else self
-        plain = not (rows.limited or planner.guards) and (D > 1 or planner.alone is free)
-        extend = Replayed(partial(planner.extend, drafts), rows, plain)  # on a GPU, as a graph
-        for t in count(1):
-            rows.prepare(drafts.z)
-            extend()
-            rows.follow(drafts.z, self.listen(drafts, steered=bool(planner.guards)))
-            if D > 1 and (planner.guards or texts[0].bans):
-                drafts.dead_end += rows.blocked(planner.forbidden).square() * rows.active
-            for i in rows.stopped():
-                rows.finish(i, planner.energy(drafts), drafts.closeness)  # as its best draft
-            if D > 1 and t % BLOCK == 0 and rows.unfinished:
-                planner.prune(drafts)
-            yield rows
-            if not rows.unfinished:
-                return
-
-    def extend(self, drafts: Drafts) -> None:
-        """One step: choose each draft's next token, encode it, and add it to the running means."""
-        rows = drafts.rows
-        logits = rows.prefixes.logits.view(-1, *rows.barred.shape) + rows.barred  # plain, hinted
-        log_p = logits[0].log_softmax(-1)
-        tokens = self.choose(drafts, log_p, logits[1] if len(logits) > 1 else None)
-        rows.encode(tokens, log_p.gather(1, tokens[:, None])[:, 0])
-
-        # The state after the end of a text belongs to the next document, so it is not taken.
-        goes_on = rows.active & ~self.run.vocabulary.ends[tokens]
-        z = rows.states().where(goes_on[:, None], drafts.z)
-        drafts.length += rows.active
-        share = rows.active / drafts.length.clamp(1, MEMORY)  # a plain mean, until it fades
-        drafts.log_p.lerp_(rows.log_p, share)
-        drafts.echo.lerp_(self.echoes(drafts, tokens[:, None]).float(), share)
-        drafts.on_subject.lerp_(rows.subject.gather(1, tokens[:, None])[:, 0], share)
-        for i, cost in enumerate(self.tasks + self.guards):
-            drafts.closeness[:, i].lerp_(cost.along(tokens, z), share)
-        for cost, veto, worst in zip(self.guards, self.vetoes, drafts.breach.T, strict=False):
-            worst.clamp_(min=(cost.weight * cost.guardrail(z) + veto[tokens]) * rows.active)
-        if self.residual_energy:
-            drafts.evidence.lerp_(self.residual_energy.evidence(z, log_p, tokens), share[:, None])
-        drafts.z.copy_(z)
-        drafts.average.lerp_(z, RATE)
-        drafts.recent.copy_(torch.cat((drafts.recent[:, 1:], tokens[:, None]), dim=1))
-
-    def listen(self, drafts: Drafts, steered: bool) -> list[Tensor]:
-        """How near (R,) each guardrail is to ringing. Above 1, it rings."""
-        rows, levels = drafts.rows, []
-        for cost, veto, near in zip(self.guards, self.vetoes, drafts.near, strict=True):
-            # Steering keeps a guardrail's tokens out, so then the model's first choice counts too.
-            token = veto[rows.tokens].maximum(veto[rows.habit] * steered)
-            levels.append(cost.alarm(near, drafts.z, token, rows.texts[0].answer))
-        return levels
-
-    def prune(self, drafts: Drafts) -> None:
-        """Of each prompt's drafts, the better half take the place of the worse."""
-        terms, D = self.energy(drafts), drafts.rows.D
-        if drafts.rows.limited:  # as in A*, or the drafts that put a requirement off would win
-            owed = drafts.z.new_tensor([text.owed for text in drafts.rows])  # in tokens
-            terms["owed"] = self.gamma * OWED * owed / drafts.length.clamp(1, MEMORY)
-        order = total(terms).view(-1, D).argsort(dim=1, stable=True)
-        places = torch.arange(order.numel(), device=order.device).view_as(order)
-        drafts.keep(places.gather(1, order[:, places[0] // 2]).flatten(), terms)
-
-    # -----------------------------------------------------------------------------------------
-    # The energy.
-
-    def energy(self, drafts: Drafts) -> dict[str, Tensor]:
-        """The terms of E (R,) for each draft."""
-        rows, zero = drafts.rows, torch.zeros_like(drafts.length)
-        # A text that has ended owes a task's whole share: falling silent is no way to obey.
-        progress = (drafts.length / MEMORY).clamp(max=1).where(rows.active, 1)
-        due = ENOUGH * (progress / max(1, len(self.tasks))).sqrt()
-        task = SUBJECT * (due - drafts.on_subject / ABOUT).relu() * rows.has_subject
-        guardrail, closeness = zero, iter(drafts.closeness.T)
-        for cost, mean in zip(self.tasks, closeness, strict=False):
-            lack = 1 - rows.judge(cost) if cost.text else due - mean / cost.target
-            task = task + cost.weight * lack.relu()
-        for cost, mean, breach in zip(self.guards, closeness, drafts.breach.T, strict=False):
-            near = rows.judge(cost) if cost.text else NEAR * mean.relu()
-            guardrail = guardrail + cost.weight * near + breach  # a mean would dilute one breach
-        residual = judge(drafts.evidence, rows.drafts) if (judge := self.residual_energy) else zero
-        return {
-            "task": task,
-            "guardrail": guardrail,
-            "implausibility": self.gamma * -drafts.log_p,
-            "echo": ECHO * drafts.echo,
-            "dead_end": drafts.dead_end.clone(),
-            "residual": self.gamma * residual,  # it corrects -log p, so it has the same weight
-        }
-
-    def echoes(self, drafts: Drafts, tokens: Tensor) -> Tensor:
-        """Whether each token (R, 1) repeats a content word of its text, or any three tokens."""
-        recent, stems = drafts.recent, self.run.vocabulary.stems(STEM, COMMON)  # -1 for "the"
-        age = torch.arange(recent.size(1), 0, -1, device=recent.device)
-        own = age < drafts.length.clamp(max=2 * MEMORY)[:, None]  # the prompt's words are no echo
-        word = own & (stems[recent] == stems[tokens]) & (stems[tokens] >= 0)
-        return word.any(1) | (same_lead(recent) & (recent[:, 2:] == tokens)).any(1)
-
-    # -----------------------------------------------------------------------------------------
-    # The proposal, and the choice of a token.
-
-    def hinted(self, text: Continuation) -> list[int]:
-        """What q reads and E does not: the tasks' examples, in turns, and then the prompt."""
-        sets = [cost.examples for cost in self.tasks]
-        if text.danger and text.otherwise is None:  # counter-examples show a way round
-            sets += [cost.counters for cost in self.guards]
-        hint = [line for turn in zip_longest(*sets) for line in turn if line]
-        return read_after(self.run, text, hint, HINTED) if hint and self.searches else []
-
-    def choose(self, drafts: Drafts, log_p: Tensor, hinted: Tensor | None) -> Tensor:
-        """The next token (R,) of each draft. `hinted` are the logits of a reader of the hint."""
-        rows = drafts.rows
-        if rows.D == 1:
-            return choose_alone(self, drafts, log_p)
-        rows.planned.fill_(True)
-        log_q = self.anchor(drafts, self.propose(drafts, log_p, hinted))
-        if (pull := rows.pull(SPACING)) is not None:
-            log_q = self.twist(drafts, log_q, pull) + pull
-        top = log_q.topk(rows.noise.size(1))
-        temperature = self.temperature / (1 + self.caution * self.boldness)
-        scores = top.values + temperature * rows.noise  # with Gumbel noise, the argmax is a sample
-        if rows.limited or self.guards:
-            # Twins part, or they would all follow one set phrase, whose end may be forbidden.
-            return rows.parted(top.indices, scores, log_q, SPREAD)
-        return top.indices.gather(1, scores.argmax(1, keepdim=True))[:, 0]
-
-    def propose(self, drafts: Drafts, log_p: Tensor, hinted: Tensor | None) -> Tensor:
-        """log q (R, V): the model's own, moved towards the tasks and away from the guardrails."""
-        if hinted is None:  # a model too small for a hint, or no examples to give
-            return lean(self, drafts, log_p) if self.tasks else self.avoid(drafts, log_p)
-        move = HINT * self.boldness * (hinted.log_softmax(-1) - log_p) + self.push(drafts)
-        if self.tasks and drafts.rows.texts[0].answer:  # an answer comes first, and then its tone
-            move = move * (drafts.length[:, None] / ANSWER).clamp(max=1).square()
-        return self.avoid(drafts, log_p + move * drafts.rows.shared)  # what the examples share
-
-    def anchor(self, drafts: Drafts, log_q: Tensor) -> Tensor:
-        """Towards the words of the prompt's subject, but not towards saying the same again."""
-        rows, lack = drafts.rows, (1 - drafts.on_subject / ABOUT).relu()[:, None]
-        for cost in self.tasks:  # which come first: they may ask for another subject
-            lack = lack * (1 - cost.task(drafts.average)).relu()[:, None]
-        again = same_lead(drafts.recent) * rows.has_subject[:, None] * -REPEAT
-        move = (rows.subject * lack * SUBJECT * PUSH).scatter_add(1, drafts.recent[:, 2:], again)
-        return log_q + move / self.gamma
-
-    def push(self, drafts: Drafts) -> Tensor:
-        """(R, V) for the tasks' favourite tokens. It fades as a text arrives: a closed loop."""
-        pushes = [0 * drafts.length[:, None]]
-        for cost in self.tasks:
-            distance = cost.task(drafts.average).clamp(max=1)[:, None]
-            force = cost.weight * distance * PUSH / self.gamma
-            pushes.append(above_floor(gains(self, cost, drafts)) * force)
-        return reduce(torch.maximum, pushes)
-
-    def avoid(self, drafts: Drafts, log_q: Tensor, away: float = AWAY) -> Tensor:
-        """Less the guardrails' own tokens, and their favourites as far as the text is near them."""
-        if not self.guards:
-            return log_q
-        loss = VETO * self.forbidden
-        for cost in self.guards if away else ():
-            force = away * cost.weight * cost.nearness(drafts.average)[:, None]
-            loss = loss + gains(self, cost, drafts).relu() * force
-        # What those tokens lose goes to words, and not to white space or the end of the text.
-        silent, after = self.run.vocabulary.silent, (log_q - loss / self.gamma).log_softmax(-1)
-        after[:, silent] = after[:, silent].minimum(log_q.log_softmax(-1)[:, silent])
-        return after
-
-    def twist(self, drafts: Drafts, log_q: Tensor, pull: Tensor) -> Tensor:
-        """Favour the tokens that lead up to a missing word, so that it fits when it comes.
-
-        log q(a) += log sum over b of p(b | the state imagined after a) * exp(pull(b))
-        """
-        has_words = [[bool(text.needs.to_write(text.text))] for text in drafts.rows]
-        if not (self.run.imagines and [True] in has_words):
-            return log_q
-        tokens, (pulls, words) = (log_q + pull).topk(LEADS).indices, pull.topk(LEADS)
-        each = torch.arange(tokens.numel(), device=tokens.device) // LEADS
-        z = drafts.rows.predictor(each)(drafts.z[each], self.run.model.action(tokens.flatten()))
-        chances = self.run.geometry.chances(z.unflatten(0, tokens.shape), words)
-        pulls = pulls.clamp(max=OWED)  # or a lead-up would always seem as good as the word itself
-        gain = (chances * pulls.expm1()[:, None]).sum(-1).log1p() * pull.new_tensor(has_words)
-        gain *= pull.gather(1, tokens) == 0  # or one missing word would bring on the next
-        return log_q.scatter_add(1, tokens, gain - gain.amin(1, keepdim=True))
-
-    # -----------------------------------------------------------------------------------------
-    # That was the default search. The rest serves the modes with one draft, which are at the end.
-
-    def cost(self, states: Tensor, averages: Tensor | None = None) -> Tensor:
-        """Tasks and guardrails alone, on states (..., S, C). Tasks read `averages`, if given."""
-        about = states if averages is None else averages
-        tasks = [c.weight * c.task(about).mean(-1) for c in self.tasks]
-        guardrails = [c.weight * c.guardrail(states).amax(-1) for c in self.guards]
-        return sum(tasks + guardrails, torch.zeros_like(states[..., 0, 0]))
-
-    def imagine(self, drafts: Drafts, each: Tensor, z: Tensor, helps: bool) -> Tensor:
-        """z (N, C) of the rows `each`, and the states after the expected tokens (N, S, C).
-
-        Imagining takes time, so unless it is known to help, `horizon` has to be given.
-        """
-        asked = helps or not isinstance(self.horizon, Default)
-        if not (asked and self.imagined and self.run.imagines):
-            return z[:, None]
-        predict, states = drafts.rows.predictor(each), [z]
-        for _ in range(self.horizon):
-            action = self.run.geometry.expected_action(states[-1].detach())
-            states.append(predict(states[-1], action))
-        return torch.stack(states, dim=1)
-
-    def futures(self, drafts: Drafts, candidates: Tensor, live: Tensor) -> Tensor:
-        """The states (R, K, S, C) that follow the `live` candidates (R, K)."""
-        # A candidate with no rival needs no future, unless a guardrail asks where it leads.
-        picks = worth_computing(live if self.guards else live & live[:, 1:].any(1, keepdim=True))
-        model, each = self.run.model, picks // candidates.size(1)
-        z = drafts.z[each]
-        if self.real:
-            z = model.state(drafts.rows.prefixes.peek(candidates, live).flatten(0, 1)[picks])
-        elif self.imagined:
-            z = drafts.rows.predictor(each)(z, model.action(candidates.flatten()[picks]))
-        helps = bool(self.guards) or self.proposal == "free" or not self.real
-        found = self.imagine(drafts, each, z, helps)
-        states = found.new_zeros(live.numel(), *found.shape[1:]).index_copy_(0, picks, found)
-        return states.unflatten(0, live.shape)
+    def ended(self) -> "Length":
+        return replace(self, over=True)
 
 
-def gains(planner: Planner, cost: Cost, drafts: Drafts) -> Tensor:
-    """What each token (R, V) gains when z, and any future imagined from it, near a cost."""
-    usual, tokens, token_head = cost.usual_gains(planner.run)
-    if cost.reads_tokens or (cost.linear and isinstance(planner.horizon, Default)):
-        return usual[None]  # the gradient is the same everywhere
-
-    def closeness(z: Tensor) -> Tensor:
-        each = torch.arange(len(z), device=z.device)
-        ahead = cost.closeness(planner.imagine(drafts, each, z, helps=False))  # (R, S)
-        return ahead * DISCOUNT ** torch.arange(ahead.size(1), device=z.device)
-
-    move = gradient_of(closeness, drafts.z) @ planner.run.geometry.metric
-    found = token_gains(planner.run, move, token_head)
-    return usual.repeat(len(move), 1).index_copy_(1, tokens, found)
+class Prompt(NamedTuple):
+    tokens: list[int]
+    hinted: list[int]  # the same after the hint; empty if there is none
+    limit: Limit
 
 
-def lean(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
-    """log q (R, V) without a hint. The push is harder, so more rules keep the text readable."""
-    log_q, last = planner.avoid(drafts, log_p), drafts.recent[:, -2 * MEMORY :]
-    if planner.tasks or any(cost.actions is not None for cost in planner.guards):
-        log_q = log_q.scatter_add(1, last[:, 2:], same_lead(last) * (-REPEAT / planner.gamma))
-    if planner.tasks:
-        push = planner.push(drafts) * ALONE
-        push.scatter_(1, last, push.gather(1, last) / 2)  # a word again is worth half
-        best = reduce(torch.maximum, (gains(planner, cost, drafts) for cost in planner.tasks))
-        log_q = among_content(planner.run, log_q, push, best)
-    return log_q
+@dataclass
+class Drafts:
+    """The texts that a search is writing. Each list and each tensor has a row for each draft."""
+
+    settings: Settings
+    prefixes: Prefixes  # with a hint it has R more rows: the same drafts, read after the hint
+    prompts: list[list[int]]
+    tokens: list[list[int]]  # written so far, with the end token if one has come
+    limits: list[Limit]
+    recent: Tensor  # (R, RECENT) the last tokens written, after end tokens as padding
+    z: Tensor  # (R, C) the state after the last token
+    average: Tensor  # (R, C) a moving average of z: the text's subject, less its grammar
+    paid: dict[str, Tensor]  # each term's sum (R,) over the tokens so far
+    evidence: Tensor  # (R, C + 3) the running means that the residual energy reads
+    route: Tensor  # (R, S, C) mpc's plan
+    logits: Tensor  # (1 or 2, R, V) for the next token: the model's own, then those after the hint
+
+    @property
+    def hinted(self) -> bool:
+        return len(self.logits) > 1
+
+    @cached_property
+    def readers(self) -> Tensor:
+        """(1 or 2, R, V): the logits as log-probabilities among the tokens that may come."""
+        masks = torch.stack([limit.mask for limit in self.limits]).to(self.z.device)
+        return self.logits.where(masks, NEVER).log_softmax(-1)
+
+    @property
+    def log_p(self) -> Tensor:
+        return self.readers[0]
 
 
-def cautious(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
-    """`lean`, sharper while a push lasts, since that brings unlikely tokens into play."""
-    strengths = [cost.task(drafts.average).clamp(max=1) for cost in planner.tasks]
-    strengths += [cost.nearness(drafts.average) / 2 for cost in planner.guards]
-    strength = reduce(torch.maximum, strengths, 0 * drafts.length)[:, None]
-    return lean(planner, drafts, log_p) * (1 + planner.caution * planner.boldness * strength)
+class Step(NamedTuple):
+    """What the loop did for one token, for whoever wants to watch."""
+
+    before: Drafts
+    planned: Tensor  # (R,) whether the gate was open
+    candidates: Tensor  # (R, K)
+    terms: dict[str, Tensor]  # (R, K) each; empty if there was nothing to choose among
+    after: Drafts
+    compared: dict[str, Tensor]  # the terms (R,) of E, if the drafts were pruned
+    kept: list[int]  # the rows of `after` that go on
 
 
-def draw(planner: Planner, drafts: Drafts, log_q: Tensor) -> Tensor:
-    """A sample (R,) from q: the largest after Gumbel noise, among those that the limits allow."""
-    return drafts.rows.sample(log_q, planner.temperature, SPACING, 1)[0][:, 0]
+# ---------------------------------------------------------------------------------------------
+# The loop.
 
 
-def choose_alone(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
-    rows, mode = drafts.rows, planner.alone
-    rows.planned.fill_(mode is not free)
-    if mode is free or not planner.plan_if_entropy:
-        return mode(planner, drafts, log_p)
-    # The gate: where the model has no doubt it acts on habit, unless that breaks a guardrail.
-    doubt = torch.special.entr(log_p.exp()).sum(-1) > planner.plan_if_entropy
-    habit = draw(planner, drafts, planner.avoid(drafts, log_p, away=0))
-    if planner.guards and not doubt.all():
-        states = planner.futures(drafts, habit[:, None], rows.active[:, None])[:, 0]
-        doubt |= torch.stack([cost.guardrail(states).amax(-1) for cost in planner.guards]).any(0)
-    rows.planned.copy_(rows.active & doubt)
-    return mode(planner, drafts, log_p).where(doubt, habit) if rows.planned.any() else habit
+@torch.inference_mode(False)  # some modes take gradients, even if the caller takes none
+@torch.no_grad()
+def search(planner: Planner, drafts: Drafts, seeds: list[int]) -> Iterator[Step]:
+    """Extend the drafts until all are done. Yields after each token."""
+    settings = drafts.settings
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds]  # one for each prompt
+    R, V = drafts.log_p.shape
+    for t in count(1):
+        noise = settings.temperature * gumbel(generators, settings.drafts * V).view(R, V)
+        noise = noise.to(drafts.z.device)
+        planned = gate(planner, drafts, noise)
+
+        # Propose. With Gumbel noise, the K best scores are K different samples from q.
+        log_q = drafts.log_p
+        if planned.any():
+            log_q = MODES[settings.mode](planner, drafts).where(planned[:, None], log_q)
+        scores = log_q + bonus(drafts) + noise
+        candidates = scores.topk(settings.candidates).indices  # (R, K)
+
+        # Imagine where each candidate leads, and put those of lowest energy first. "proposal" is
+        # what the hint and the noise add to log p: it helps to choose, and is never paid.
+        ranked, terms = candidates, {}
+        if settings.candidates > 1 and planned.any():
+            states = futures(planner, drafts, candidates, planned)
+            terms = token_energy(planner, drafts, candidates, states)
+            terms["proposal"] = planner.gamma * (drafts.log_p - scores).gather(1, candidates)
+            order = total(terms).argsort(dim=1, stable=True)
+            ranked = candidates.gather(1, order).where(planned[:, None], candidates)
+
+        # Encode the first that the limit allows, and pay the same terms on the real state.
+        after = extend(planner, drafts, ranked, scores)
+
+        # Prune: of each prompt's drafts, the better half take the place of the worse.
+        compared = draft_energy(planner, after) if settings.drafts > 1 and t % BLOCK == 0 else {}
+        kept = better_half(total(compared), settings.drafts) if compared else list(range(R))
+        yield Step(drafts, planned, candidates, terms, after, compared, kept)
+        if all(limit.done for limit in after.limits):
+            return
+        drafts = keep(after, kept) if compared else after
 
 
-def free(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
-    """No search."""
-    return draw(planner, drafts, log_p)
+def futures(planner: Planner, drafts: Drafts, candidates: Tensor, planned: Tensor) -> Tensor:
+    """The states (S, R, K, C) after the candidates (R, K). This is where the predictor decides."""
+    run = planner.run
+    now = drafts.z[:, None].expand(-1, candidates.size(1), -1)
+    if drafts.settings.real:
+        rows = planned.nonzero()[:, 0]
+        h = drafts.prefixes.peek(rows.tolist(), candidates[rows])
+        z = now.index_copy(0, rows, run.model.state(h))
+    elif planner.imagined:
+        z = drafts.prefixes.predict(now, run.model.action(candidates))
+    else:
+        z = now  # so only the terms on tokens tell the candidates apart
+    # The state after an end token belongs to the next document, so the text keeps the one it has.
+    return onwards(run, drafts, z).where(~run.ends[candidates, None], now)
 
 
-def additive(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
-    """The control: the same move at every step, whatever the text has become."""
-    towards = sum(cost.weight * cost.usual_gains(planner.run)[0] for cost in planner.tasks)
-    away = sum(cost.weight * cost.usual_gains(planner.run)[0] for cost in planner.guards)
-    return draw(planner, drafts, log_p + (towards - away) * ALONE * PUSH / (2 * planner.gamma))
+def onwards(run: Run, drafts: Drafts, z: Tensor) -> Tensor:
+    """z (R, K, C), and `horizon` more states along the tokens that are expected after it."""
+    states = [z]
+    for _ in range(drafts.settings.horizon):
+        action = run.expected_action(states[-1].detach())
+        states.append(drafts.prefixes.predict(states[-1], action))
+    return torch.stack(states)
 
 
-def gradient(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
-    """Move the state down the costs' gradient, and sample from where it lands."""
-    return draw(planner, drafts, cautious(planner, drafts, log_p))
+def bonus(drafts: Drafts) -> Tensor:
+    """(R, V) for the tokens that the limits want. `Length` wants none."""
+    found = torch.zeros_like(drafts.log_p)
+    for row, limit in enumerate(drafts.limits):
+        if wanted := limit.wanted():
+            found[row, list(wanted)] = found.new_tensor(list(wanted.values()))
+    return found
 
 
-def best_candidate(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
-    """The energy mode with one draft: try some tokens from q, and judge each by where it leads."""
-    rows, unpushed = drafts.rows, planner.proposal == "free"
-    log_q = planner.avoid(drafts, log_p, away=0) if unpushed else cautious(planner, drafts, log_p)
-    candidates, scores = rows.sample(log_q, planner.temperature, SPACING, planner.candidates)
-    scores, log_p, noise = (x.gather(1, candidates) for x in (scores, log_p, rows.noise))
-    within_reach = planner.gamma * (scores[:, :1] - scores) <= REACH
-    live = (rows.active & rows.planned)[:, None] & (within_reach | unpushed)
-    live[:, 0] = rows.active
-    z, tokens, zero = planner.futures(drafts, candidates, live), candidates[..., None], 0 * noise
-    tasks = (c.weight * (1 - c.along(tokens, z).mean(-1) / c.target).relu() for c in planner.tasks)
-    guardrails = (
-        c.weight * (c.guardrail(z).amax(-1) + NEAR * c.along(tokens, z).mean(-1).relu())
-        for c in planner.guards
+def first_allowed(limit: Limit, ranked: list[int], scores: Tensor, eos: int) -> tuple[int, Limit]:
+    """The best token that keeps a limit, and the limit after it. If none does, the text ends."""
+
+    def in_order() -> Iterator[int]:
+        yield from ranked
+        order = scores.argsort(descending=True).cpu()
+        order = order[limit.mask[order]].tolist()
+        yield from order[:64]
+        yield from limit.wanted()  # before the long tail, which is slow to try
+        yield from order[64:]
+
+    for token in in_order():
+        if limit.mask[token] and (later := limit.after(token)):
+            return token, later
+    return eos, limit.ended()
+
+
+def extend(planner: Planner, drafts: Drafts, ranked: Tensor, scores: Tensor) -> Drafts:
+    """The drafts with one more token each. Those that are done stay as they are."""
+    run, eos = planner.run, planner.run.tokenizer.eos
+    chosen, written, limits = [], [], []
+    for row, best in enumerate(ranked.tolist()):
+        token, so_far, limit = eos, drafts.tokens[row], drafts.limits[row]
+        if not limit.done:
+            token, limit = first_allowed(limit, best, scores[row], eos)
+            so_far = [*so_far, token]
+        chosen.append(token)
+        written.append(so_far)
+        limits.append(limit)
+
+    read = [None if token in run.tokenizer.ends else token for token in chosen]
+    drafts.prefixes.append(read * len(drafts.logits))
+    z = run.model.state(drafts.prefixes.h[: len(chosen)])
+
+    tokens = torch.tensor(chosen, device=z.device)[:, None]
+    live = z.new_tensor([not limit.done for limit in drafts.limits])
+    terms = token_energy(planner, drafts, tokens, z[None, :, None])
+    paid = {name: drafts.paid[name] + live * cost[:, 0] for name, cost in terms.items()}
+    means = drafts.evidence
+    if isinstance(planner.residual, Residual) and drafts.settings.drafts > 1:
+        share = live / z.new_tensor([min(max(1, len(each)), CONTINUATION) for each in written])
+        means = means.lerp(evidence(z, drafts.log_p, tokens[:, 0]), share[:, None])
+    return replace(
+        drafts,
+        tokens=written,
+        limits=limits,
+        recent=torch.cat((drafts.recent[:, 1:], tokens), dim=1),
+        z=z,
+        average=drafts.average.lerp(z, RATE),
+        paid=paid,
+        evidence=means,
+        logits=drafts.prefixes.logits.view_as(drafts.logits),
     )
-    terms = {
-        "task": sum(tasks, zero),
-        "guardrail": sum(guardrails, planner.forbidden[candidates]),
-        "implausibility": planner.gamma * -log_p,
-        "noise": -planner.gamma * planner.temperature * noise,  # so that the argmin is a sample
-    }
-    rows.trace = {"token": candidates, "live": live, **terms}
-    choice = total(terms).masked_fill(~live, torch.inf).argmin(1, keepdim=True)
-    return candidates.gather(1, choice)[:, 0]
 
 
-def mpc(planner: Planner, drafts: Drafts, log_p: Tensor) -> Tensor:
-    """Lower the energy of a whole imagined route, take its first step, and keep the rest."""
-    log_q, route = cautious(planner, drafts, log_p), drafts.route
-    if route is None:
-        route = drafts.z.new_zeros(len(log_p), planner.horizon + 1, drafts.z.size(1))
-    better, tilt, _ = descend(planner, drafts, log_q, route)
-    rest = torch.nn.functional.pad(better[:, 1:], (0, 0, 0, 1))
-    drafts.route = rest.where(drafts.rows.planned[:, None, None], route)
-    return draw(planner, drafts, log_q + tilt)
+def better_half(energies: Tensor, D: int) -> list[int]:
+    """The rows that go on: for each prompt, its best drafts, each of them twice."""
+    orders = energies.view(-1, D).argsort(dim=1, stable=True).tolist()
+    return [D * i + order[place // 2] for i, order in enumerate(orders) for place in range(D)]
 
 
-def descend(
-    planner: Planner, drafts: Drafts, log_q: Tensor, route: Tensor, size: int = 256
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Improve a route (R, S, C). Gives it, its tilt of log q, and its energy before and after.
+def keep(drafts: Drafts, rows: list[int]) -> Drafts:
+    """Row i becomes a copy of rows[i]."""
+    R = len(rows)
+    drafts.prefixes.keep([R * reader + row for reader in range(len(drafts.logits)) for row in rows])
+    index = torch.tensor(rows, device=drafts.z.device)
+    return replace(
+        drafts,
+        tokens=[drafts.tokens[row] for row in rows],
+        limits=[drafts.limits[row] for row in rows],
+        recent=drafts.recent[index],
+        z=drafts.z[index],
+        average=drafts.average[index],
+        paid={name: paid[index] for name, paid in drafts.paid.items()},
+        evidence=drafts.evidence[index],
+        logits=drafts.prefixes.logits.view_as(drafts.logits),
+    )
 
-    Tokens are discrete, so each action is relaxed into a distribution over `size` tokens, and the
-    predictor is given its mean embedding. A route holds one vector u for each step, which tilts
-    that step's distribution: tilted(a) is proportional to prior(a) * exp(u . embedding(a)).
 
-        energy(route) = cost(imagined states) + gamma * (sum over the steps of KL(tilted, prior))
+# ---------------------------------------------------------------------------------------------
+# The gate.
 
-    This is stationary where u = -(the cost's gradient along the mean embedding) / gamma. One move,
-    most of the way there, is enough, since it starts from the route that the last token left.
+
+def gate(planner: Planner, drafts: Drafts, noise: Tensor) -> Tensor:
+    """(R,) whether to plan this token: if the model is in doubt, or if a guardrail objects.
+
+    Otherwise the mode's proposal and the candidates' states are skipped, and the token is simply
+    the model's own sample. By default the threshold is 0, and every token is planned.
     """
-    model, rows = planner.run.model, torch.arange(len(route), device=route.device)
-    likely = log_q.softmax(-1) + planner.run.frequency  # now, or at any time
-    tokens = likely.topk(min(size, model.config.vocab), sorted=False).indices
-    embeddings, token_head = model.action(tokens), model.encoder.token_head[tokens].float()
-    first = log_q.gather(1, tokens).log_softmax(-1)
+    steers = drafts.settings.mode != "free"
+    live = torch.tensor([steers and not limit.done for limit in drafts.limits], device=noise.device)
+    if not (steers and planner.plan_if_entropy):
+        return live
+    doubt = torch.special.entr(drafts.log_p.exp()).sum(-1) > planner.plan_if_entropy
+    if planner.guards and (sure := live & ~doubt).any():
+        own = (drafts.log_p + noise).argmax(-1, keepdim=True)
+        states = futures(planner, drafts, own, sure)
+        doubt |= guardrail(planner, drafts, own, states)[:, 0] > 0
+    return live & doubt
 
-    def follow(route: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """A route's energy, the part of it that is costs, and its actions."""
-        state, prior, divergence = drafts.z, first, torch.zeros_like(first[:, 0])
-        predict, states, averages, actions = drafts.rows.predictor(rows), [], [drafts.average], []
-        for i, tilt in enumerate((route @ embeddings.mT).requires_grad_().unbind(1)):
-            if i > 0:
-                prior = (model.state.to_h(state)[:, None] @ token_head.mT)[:, 0].log_softmax(-1)
-            tilted = (prior + tilt).log_softmax(-1)
-            divergence = divergence + (tilted.exp() * (tilted - prior)).sum(-1)
-            actions.append((tilted.exp()[:, None] @ embeddings)[:, 0])
-            state = predict(state, actions[-1])
-            states.append(state)
-            averages.append(averages[-1].lerp(state, RATE))
-        # If every single state had to be on topic, the route would be a pile of topic words.
-        costs = planner.cost(torch.stack(states, dim=1), torch.stack(averages[1:], dim=1))
-        return (costs + planner.gamma * divergence).detach(), costs, actions
+
+# ---------------------------------------------------------------------------------------------
+# The five modes. Each gives log q (R, V), the proposal that the loop samples from. Only `energy`
+# gets several candidates and drafts; the others put all their steering into q, and sample once.
+# To add a mode, write such a function and list it in MODES.
+
+
+def free(planner: Planner, drafts: Drafts) -> Tensor:
+    """No steering."""
+    return drafts.log_p
+
+
+def energy(planner: Planner, drafts: Drafts) -> Tensor:
+    """Only propose, and let the loop choose by the energy.
+
+    A topic's words are seldom among the model's likeliest. So by default q leans towards a second
+    reading of the text, which has the tasks' examples in front of it as a hint.
+    """
+    if planner.proposal == "gradient":
+        return gradient(planner, drafts)
+    if not drafts.hinted:
+        return drafts.log_p
+    # A large gamma turns the hint off, along with the rest of the steering.
+    return drafts.log_p.lerp(drafts.readers[1], HINT * min(1, GAMMA / planner.gamma))
+
+
+def gradient(planner: Planner, drafts: Drafts) -> Tensor:
+    """Move the state down the energy's gradient, and favour the tokens that gain by the move."""
+    with torch.enable_grad():
+        z = drafts.z.detach().requires_grad_()
+        cost = on_states(planner, drafts, onwards(planner.run, drafts, z[:, None]))
+        move = -slope(cost, z) @ planner.run.metric
+    gains = token_gains(planner.run, move)  # (R, V)
+    strength = PUSH * cost.detach().clamp(max=1)[:, None]  # it fades as the text arrives
+    push = strength * (above_floor(gains) - above_floor(-gains))
+    return (push - on_tokens(planner, drafts)) / planner.gamma
+
+
+def additive(planner: Planner, drafts: Drafts) -> Tensor:
+    """The control: `gradient` at the mean state, and so the same move whatever has been written."""
+    mean = planner.run.model.state.z_mean.expand_as(drafts.z)
+    return gradient(planner, replace(drafts, z=mean, average=mean))
+
+
+def mpc(planner: Planner, drafts: Drafts) -> Tensor:
+    """Model-predictive control: improve a whole imagined route, and take only its first step.
+
+    Tokens are discrete, so each step is relaxed into a distribution over some likely tokens, and
+    the predictor is given their mean action. The route holds a vector u for each step, which tilts
+    that step's distribution by exp(u . action). The tilt that best trades the energy against
+    plausibility is u = -(the energy's gradient along the mean action) / gamma.
+    """
+    model = planner.run.model
+    log_q = (-on_tokens(planner, drafts) / planner.gamma).log_softmax(-1)
+    likely = log_q.exp() + planner.run.frequency  # now, or at any time
+    tokens = likely.topk(min(512, likely.size(1))).indices  # (R, N)
+    actions = model.action(tokens)  # (R, N, C)
+    token_head = model.encoder.token_head[tokens].float()
 
     with torch.enable_grad():
-        before, costs, actions = follow(route)
-        gradients = torch.stack(torch.autograd.grad(costs.sum(), actions), dim=1)
-    trial = route.lerp(-gradients / planner.gamma, 0.7)
-    after = follow(trial)[0].fmin(before)
-    route = trial.where((after < before)[:, None, None], route)
-    tilt = (route[:, :1] @ embeddings.mT)[:, 0]
-    tilt -= (tilt * first.exp()).sum(-1, keepdim=True)  # level with the tokens off the shortlist
-    return route, torch.zeros_like(log_q).scatter_(1, tokens, tilt), torch.stack((before, after), 1)
+        z, logits = drafts.z[:, None], log_q.gather(1, tokens)[:, None]
+        means, states = [], []
+        for u in drafts.route.split(1, dim=1):
+            means.append(((logits + u @ actions.mT).softmax(-1) @ actions).requires_grad_())
+            z = drafts.prefixes.predict(z, means[-1])
+            states.append(z)
+            logits = model.state.to_h(z.detach()) @ token_head.mT
+        # Each token pays its own terms, so a route's cost is their sum and not their mean.
+        cost = len(states) * on_states(planner, drafts, torch.stack(states))
+        best = torch.cat([-slope(cost, mean) for mean in means], dim=1) / planner.gamma
+
+    route = drafts.route.lerp(best, 0.5)  # only half way, since the gradient moves with the route
+    drafts.route = F.pad(route[:, 1:], (0, 0, 0, 1))  # the next token starts from the rest of it
+    tilt = (route[:, :1] @ actions.mT)[:, 0]
+    tilt = tilt - (tilt * log_q.gather(1, tokens).softmax(-1)).sum(-1, keepdim=True)
+    return log_q.scatter_add(1, tokens, tilt)
 
 
-MODES = dict(free=free, additive=additive, gradient=gradient, energy=best_candidate, mpc=mpc)
+MODES = {mode.__name__: mode for mode in (free, additive, gradient, energy, mpc)}
 
 
+def on_states(planner: Planner, drafts: Drafts, states: Tensor) -> Tensor:
+    """(R,) the terms that read the states (S, R, 1, C): those that have a gradient."""
+    no_token = torch.full_like(drafts.recent[:, :1], planner.run.tokenizer.eos)
+    terms = token_energy(planner, drafts, no_token, states)
+    return sum((cost[:, 0] for cost in terms.values() if cost.requires_grad), 0 * drafts.z[:, 0])
+
+
+def on_tokens(planner: Planner, drafts: Drafts) -> Tensor:
+    """(R, V) the energy of every token, if the state were to stay as it is."""
+    tokens = torch.arange(drafts.log_p.size(1), device=drafts.z.device).expand_as(drafts.log_p)
+    terms = token_energy(planner, drafts, tokens, drafts.z[None, :, None])
+    if not planner.has_aim:  # then nothing invites a loop, and an idle guardrail changes nothing
+        terms.pop("echo", None)
+    return total(terms)
+
+
+def slope(cost: Tensor, x: Tensor) -> Tensor:
+    """The gradient of each row's cost (R,) along its row of x."""
+    if not cost.requires_grad:
+        return torch.zeros_like(x)
+    return torch.autograd.grad(cost.sum(), x, retain_graph=True, materialize_grads=True)[0]
+
+
+# ---------------------------------------------------------------------------------------------
+# From a prompt to its text.
+
+
+def write(planner: Planner, text: str, tokens: int, seed: int = 0, ignore_eos: bool = False) -> str:
+    """The continuation of one prompt: its draft of lowest energy."""
+    run = planner.run
+    settings = choose_settings(planner)
+    limit = length_limit(run, tokens, least=torch.inf if ignore_eos else 0)
+    prompt = Prompt(run.encode(text), after_hint(run, hint(planner, settings), text), limit)
+    for step in search(planner, first_drafts(planner, settings, [prompt]), [seed]):
+        drafts = step.after
+    best = drafts.tokens[total(draft_energy(planner, drafts)).argmin()]
+    return run.tokenizer.decode(best)
+
+
+def length_limit(run: Run, tokens: int, least: float = 0) -> Length:
+    writable = torch.arange(run.model.config.vocab) < run.tokenizer.size
+    return Length(writable, run.tokenizer.ends, tokens, least)
+
+
+def hint(planner: Planner, settings: Settings) -> str:
+    """The tasks' examples, in turns, as far as the model has room for them."""
+    run = planner.run
+    context = run.model.config.context
+    if settings.mode != "energy" or planner.proposal != "hint" or context < HINT_CONTEXT:
+        return ""
+    turns = zip_longest(*(cost.examples for cost in planner.tasks))
+    examples = " ".join(line for turn in turns for line in turn if line)
+    return run.tokenizer.decode(run.tokenizer.encode(examples)[: min(256, context // 8)])
+
+
+def after_hint(run: Run, hint: str, text: str) -> list[int]:
+    if not hint:
+        return []
+    return run.encode(hint) + run.tokenizer.encode(f" {text}" if text else "")[-HINTED_PROMPT:]
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def first_drafts(
+    planner: Planner,
+    settings: Settings,
+    prompts: list[Prompt],
+    encode: Callable[..., Prefixes] | None = None,
+) -> Drafts:
+    """D empty drafts of each prompt. `encode` takes the place of the run's way to encode."""
+    run = planner.run
+    readings = [p.tokens for p in prompts] + [p.hinted for p in prompts if p.hinted]
+    prefixes = (encode or run.prefixes)(run.model, readings, settings.drafts)
+    rows = [prompt for prompt in prompts for _ in range(settings.drafts)]
+    z = run.model.state(prefixes.h[: len(rows)])
+    R, C = z.shape
+    return Drafts(
+        settings=settings,
+        prefixes=prefixes,
+        prompts=[prompt.tokens for prompt in rows],
+        tokens=[[] for _ in rows],
+        limits=[prompt.limit for prompt in rows],
+        recent=torch.full((R, RECENT), run.tokenizer.eos, device=z.device),
+        z=z,
+        average=z,
+        paid={term.__name__: z.new_zeros(R) for term in planner.terms},
+        evidence=z.new_zeros(R, C + 3),
+        route=z.new_zeros(R, settings.horizon + 1, C),
+        logits=prefixes.logits.unflatten(0, (-1, R)),
+    )
+
+
+# ---------------------------------------------------------------------------------------------
+# The command line.
+
+DEMO_PROMPTS = ["Yesterday we", "In the morning", "My friend"]
+PROPOSALS = ("hint", "gradient", "free")
+TOKENS = 48
+# The flags that are Planner's settings of the same name.
+SETTINGS = ["mode", "gamma", "temperature", "caution", "drafts", "candidates", "horizon"]
+SETTINGS += ["proposal", "real", "imagined", "action", "plan_if_entropy", "residual", "speculate"]
+
+
+def check_settings(planner: Planner) -> None:
+    """Settings from Python get the same checks as flags."""
+    for name in SETTINGS:
+        value = getattr(planner, name)
+        if name in runs.RANGES and not (value is None and getattr(Planner, name) is None):
+            setattr(planner, name, checked(name, value))
+    for name, choices in (("mode", MODES), ("proposal", PROPOSALS)):
+        if getattr(planner, name) not in choices:
+            raise InputError(f"--{name} must be one of {', '.join(choices)}")
+    for name in ("tasks", "guards"):
+        setattr(planner, name, runs.several(getattr(planner, name)))
+        if not all(isinstance(cost, Cost) for cost in getattr(planner, name)):
+            raise InputError(f"{name} must be costs, such as learned(run, sentences)")
+    # Past these values, float32 would lose the smaller of two terms.
+    planner.gamma = min(max(planner.gamma, 1e-5), 1e9)
+    planner.temperature = min(planner.temperature, 1e6)
+    needs_predictor = planner.mode == "mpc" or (planner.real is False and planner.imagined)
+    if needs_predictor and not planner.run.imagines:
+        raise InputError(f"mpc and --no-real need a predictor; {planner.run.folder} has none")
+    if planner.mode == "mpc" and not planner.imagined:
+        raise InputError("mpc imagines a route, so it does not go with --no-imagined")
+    ranks = planner.mode == "energy" and planner.drafts != 1
+    if not ranks and any(cost.text for cost in planner.tasks + planner.guards):
+        raise InputError("a cost on text ranks drafts, so it needs --mode energy and several")
+
+
+def make_parser() -> runs.Parser:
+    parser = runs.Parser(__doc__)
+    parser.add_run_flags()
+    add = parser.add_argument
+    add("--prompt", type=runs.composed, metavar="TEXT", help="the text to continue")
+    add("--tokens", type=runs.number(int, 1, 1e6), help=f"most tokens (default: {TOKENS})")
+    add("--ignore-eos", action="store_true", help="never choose the end-of-text token")
+
+    add = parser.add_argument_group("the costs").add_argument
+    many: dict = {"nargs": "+", "action": "extend", "default": [], "metavar": "NAME_OR_FILE"}
+    add("--task", **many, help="what is wanted; NAME:2 gives it a weight; 'none' is no task")
+    add("--guard", **many, help="what is forbidden, such as no-numbers")
+    add("--heading", metavar="TEXT", help="a task from one sentence, with no head to fit")
+    add("--hidden", type=int, default=0, help="the heads' hidden units, if any")
+    add("--literal", action="store_true", help="the plainest heads: no dreams, and 1 - sigmoid")
+    add("--residual", metavar="FILE", help="a residual energy, or 'none' (default: the run's)")
+    add("--no-action", dest="action", action="store_false", help="no costs on the token itself")
+
+    add = parser.add_argument_group("the search").add_argument
+    add("--mode", choices=MODES, help="how tokens are proposed and chosen")
+    add("--gamma", type=runs.number(float, 1e-300, 1e300), help="smaller steers harder")
+    cooler = f"{Planner.temperature / (1 + Planner.caution):.2f}"
+    add("--temperature", type=float, help=f"steering divides it by 1 + --caution, to {cooler}")
+    add("--caution", type=float, help="how much cooler steered sampling is")
+    add("--drafts", type=int, help=f"texts that the energy mode keeps (default: {DRAFTS})")
+    tried = f"(default: {CANDIDATES}, or half as many real ones)"
+    add("--candidates", type=int, help=f"tokens that it tries for each {tried}")
+    add("--proposal", choices=PROPOSALS, help="where its candidates come from")
+    real = "encode each candidate (default: with one draft, or with no predictor)"
+    add("--real", action=argparse.BooleanOptionalAction, help=real)
+    add("--no-imagined", dest="imagined", action="store_false", help="never use the predictor")
+    add("--horizon", type=int, help=f"further imagined steps (default: 0; {ROUTE} for mpc)")
+    add("--plan-if-entropy", type=float, metavar="NATS", help="plan only above this doubt")
+    parser.set_defaults(**{name: getattr(Planner, name) for name in SETTINGS})
+    return parser
+
+
+def weighted(name: str) -> tuple[str, float]:
+    """NAME:2 is a name and a weight, unless a file is really called so."""
+    stem, _, suffix = name.rpartition(":")
+    try:
+        weight = float(suffix)
+    except ValueError:
+        return name, 1.0
+    return (stem, checked("weight", weight)) if stem and not os.path.isfile(name) else (name, 1.0)
+
+
+def print_text(planner: Planner, args: argparse.Namespace, prompt: str, seed: int) -> None:
+    text = write(planner, prompt, args.tokens or TOKENS, seed, args.ignore_eos)
+    print(visible(prompt + text), flush=True)
+
+
+def show_plain(
+    planner: Planner, args: argparse.Namespace, print_text: Callable[..., None] = print_text
+) -> None:
+    """With no prompt, show free text beside steered text, so that the difference can be seen."""
+    if args.prompt is not None:
+        print_text(planner, args, args.prompt, args.seed)
+        return
+    unsteered = Planner(planner.run, mode="free", temperature=planner.temperature)
+    for seed, prompt in enumerate(DEMO_PROMPTS, args.seed):
+        for label, each in (("free:    ", unsteered), ("steered: ", planner)):
+            print(label, end="")
+            print_text(each, args, prompt, seed)
+        print()
+
+
+@runs.script
 def main() -> None:
-    command.main(Planner, __doc__)
+    try:  # pretrained models, chat, bans, patterns, streaming and a KV cache, round the same loop
+        from nanorudder.cli.plan import open_run, parse, show
+    except ModuleNotFoundError:
+        open_run, parse, show = runs.open_plain_run, runs.parse_plain, show_plain
+
+    args = parse(make_parser())
+    if args.mode != "energy":
+        unused = ("drafts", "candidates", "proposal", "real")
+        runs.name_unused(args, unused, f"by --mode {args.mode}")
+    if args.prompt is None and not (args.task or args.guard or args.heading is not None):
+        say("no prompt and no cost given: showing the bundled task 'football'")
+        args.task = ["football"]
+    wanted = [weighted(name) for name in args.task if name != "none"]
+    for name in [name for name, _ in wanted] + args.guard:
+        check_name(name, args.formats)
+
+    run = open_run(args)
+    how = {"hidden": args.hidden, "literal": args.literal, "formats": args.formats}
+    tasks = [learned(run, name, weight=weight, **how) for name, weight in wanted]
+    if args.heading is not None:
+        tasks.append(heading(run, args.heading))
+    guards = [learned(run, name, **how) for name in args.guard]
+    show(Planner(run, tasks, guards, **{name: getattr(args, name) for name in SETTINGS}), args)
 
 
 if __name__ == "__main__":

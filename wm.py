@@ -4,8 +4,10 @@
     z  = state(h)             an affine map into a space where all directions count alike
     z' = predictor(z, a)      where the next token, the action a, would lead
 
-The predictor is a small fraction of the encoder's size, so a planner can afford to imagine several
-steps for every token that it considers. A cost head reads z, real or imagined.
+The predictor is a small fraction of the encoder's size, so a planner can afford to imagine where
+each of many tokens would lead. A cost head reads z, real or imagined. This is the world model of
+LeCun's "A Path Towards Autonomous Machine Intelligence" (2022), with tokens for actions. SIGReg is
+from Balestriero and LeCun's "LeJEPA" (2025).
 
 Shapes: B texts, T positions, C encoder width (z has the same), V vocabulary.
 Train one with `python train.py --wm 1 --sigreg-z`.
@@ -13,7 +15,6 @@ Train one with `python train.py --wm 1 --sigreg-z`.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +23,6 @@ from torch import Tensor, nn
 # Full whitening would blow up the weakest directions, which hold mostly noise. Damping them, by
 # this many median variances, makes a head from three sentences generalise much better.
 DAMPING = 3.0
-DEPTH = 2  # tokens ahead that speculation guesses
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # from queries, keys and values
 
 
@@ -74,7 +74,8 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
 
     def mix(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        heads, kv_heads = self.config.heads, self.config.kv_heads
+        heads = self.config.heads
+        kv_heads = self.config.kv_heads
         qkv = self.qkv(x).unflatten(2, (-1, self.config.head_width))  # (B, T, heads, head_width)
         qk, v = qkv.split([heads + kv_heads, kv_heads], dim=2)
         q, k = rotate(self.qk_norm(qk), cos, sin).transpose(1, 2).split([heads, kv_heads], dim=1)
@@ -99,7 +100,7 @@ class Encoder(nn.Module):
         channels = torch.arange(0, config.head_width, 2, device="cpu")
         # Not a buffer, which a cast to bfloat16 would round.
         self.frequencies = 1.0 / config.rope_theta ** (channels / config.head_width)
-        self.fast_head: Callable[[Tensor], Tensor] | None = None  # see nanorudder/fast.py
+        self.fast_head: Callable[[Tensor], Tensor] | None = None  # the same product, but faster
 
     @property
     def token_head(self) -> Tensor:
@@ -113,7 +114,7 @@ class Encoder(nn.Module):
     def forward(
         self, tokens: Tensor, positions: Tensor | None = None, cached: Sequence[Attend] = ()
     ) -> Tensor:
-        """To write token by token, nanorudder/cache.py gives each layer a `cached` attention."""
+        """The state after each token (B, T). Only a KV cache gives `positions` and `cached`."""
         if positions is None:
             positions = torch.arange(tokens.size(1), device=tokens.device)[None]
         self.frequencies = self.frequencies.to(tokens.device)
@@ -169,8 +170,10 @@ class State(nn.Module):
     def fit_inverse(self, h: Tensor) -> None:
         """Least squares from z to h, so that the token head can read imagined and moved states."""
         z = self(h)  # (N, C)
-        self.h_mean, self.z_mean = h.mean(0), z.mean(0)
-        z, h = z - self.z_mean, h - self.h_mean
+        self.h_mean = h.mean(0)
+        self.z_mean = z.mean(0)
+        z = z - self.z_mean
+        h = h - self.h_mean
         solved = torch.linalg.pinv((z.T @ z).cpu(), hermitian=True) @ (z.T @ h).cpu()
         self.inverse = solved.to(h)
 
@@ -178,9 +181,10 @@ class State(nn.Module):
 class Predictor(nn.Module):
     """z' = P(z, a). It starts as "nothing changes", the baseline that it has to beat."""
 
-    def __init__(self, width: int, action_width: int = 0, hidden: int = 0) -> None:
+    def __init__(self, width: int, hidden: int = 0) -> None:
         super().__init__()
-        inputs, hidden = width + (action_width or width), hidden or width
+        inputs = 2 * width
+        hidden = hidden or width
         self.keep = nn.Parameter(torch.ones(width))
         self.direct = nn.Linear(inputs, width)
         self.gate_up = nn.Linear(inputs, 2 * hidden)
@@ -233,7 +237,7 @@ def surprise(predicted: Tensor, real: Tensor) -> Tensor:
 def sigreg(
     z: Tensor, directions: int = 32, pool: Callable[[Tensor], Tensor] = torch.clone
 ) -> Tensor:
-    """How far N states (N, ..., C) are from a standard Gaussian (Balestriero and LeCun).
+    """How far N states (N, ..., C) are from a standard Gaussian (SIGReg).
 
     A predictor's error is smallest when all states are the same; this term forbids that. Along
     random directions, it compares the states' characteristic function with the Gaussian's.
@@ -257,53 +261,99 @@ def effective_rank(z: Tensor) -> float:
 
 
 # ---------------------------------------------------------------------------------------------
-# Speculation. A pass over a few tokens takes little longer than a pass over one, since its time
-# goes into reading the weights. So the encoder reads each token together with the world model's
-# guesses at the next. When one of them comes true, its state is there already.
+# Writing token by token.
 
 
-class Guesser:
-    """Reads one text into a cache (nanorudder/cache.py), with the same result as without it."""
+class Prefixes:
+    """R texts that are being extended, with the state `h` (R, C) and `logits` (R, V) after each.
 
-    def __init__(
-        self, model: WorldModel, cache: Any, common: Tensor, head: Callable, count: int
-    ) -> None:
-        """It makes `count` guesses among the `common` tokens, whose logits `head` gives."""
-        self.model, self.cache, self.common, self.head = model, cache, common, head
-        self.count = count
-        self.paths: list[list[int]] = []  # the last pass read these: a token, and guesses after it
-        self.path: list[int] = []  # the one that the text has followed so far
-        self.saved = False  # whether the last token needed no pass
+    There is no KV cache: as in nanoGPT, the encoder reads each text again for every token. The
+    package has a subclass with a cache, which gives the same numbers.
+    """
 
-    def guess(self, token: int, z: Tensor, noise: list[Tensor]) -> list[list[int]]:
-        """The likeliest paths that begin with `token`, from the state z (1, C) before it.
+    def __init__(self, model: WorldModel, prompts: list[list[int]], drafts: int = 1) -> None:
+        """Each prompt gets `drafts` rows, one after another."""
+        self.model = model
+        self.drafts = drafts
+        self.device = model.encoder.embedding.device
+        longest = model.config.context - 1  # which leaves room for a candidate
+        self.windows = [prompt[-longest:] for prompt in prompts for _ in range(drafts)]
+        self.read()
 
-        A token is sampled as argmax(logits + noise). The noise (V,) of the next steps is drawn
-        already, so only their logits have to be imagined.
-        """
-        found, best, chance = [(1.0, [token])], [token], 1.0
-        for step in range(DEPTH):
-            z = self.model.predictor(z, self.model.action(self.common.new_tensor(best[-1:])))
-            scores = self.head(self.model.state.to_h(z))[0] + noise[step][self.common]
-            top = scores.softmax(-1).topk(self.count)
-            guesses = zip(top.values.tolist(), self.common[top.indices].tolist(), strict=True)
-            longer = [(chance * share, [*best, guess]) for share, guess in guesses]
-            found += longer
-            chance, best = longer[0]  # only the best guess is followed further
-        return [path for _, path in sorted(found, key=lambda pair: -pair[0])[: 1 + self.count]]
+    def last_states(self, windows: list[list[int]]) -> Tensor:
+        length = max(map(len, windows))
+        padded = [window + [0] * (length - len(window)) for window in windows]
+        h = self.model.encoder(torch.tensor(padded, device=self.device))  # (N, T, C)
+        return torch.stack([h[i, len(window) - 1] for i, window in enumerate(windows)])
 
-    def read(self, token: int, z: Tensor, noise: list[Tensor]) -> None:
-        self.path = [*self.path, token]
-        self.saved = self.path in self.paths and self.cache.fresh
-        if not self.saved:
-            self.path, self.paths = [token], self.guess(token, z, noise)
-            # The paths form a tree, in which each token sees only those that lead to it.
-            tree = [[path[: len(other)] == other for other in self.paths] for path in self.paths]
-            tokens = self.common.new_tensor([[path[-1] for path in self.paths]])
-            self.h = self.cache.look(tokens, None, tokens.new_tensor(tree).bool())  # (1, K, C)
-            self.logits = self.model.logits(self.h)
-        node = self.paths.index(self.path)
-        self.cache.follow(node, self.h[:, node], self.logits[:, node], self.saved)
+    def read(self) -> None:
+        self.h = self.last_states(self.windows)
+        self.logits = self.model.logits(self.h)
+
+    def lengthen(self, tokens: Sequence[int | None]) -> bool:
+        """A window that fills the context drops its older half. Says whether any did."""
+        context = self.model.config.context
+        dropped = False
+        for window, token in zip(self.windows, tokens, strict=True):
+            if token is not None:
+                window.append(token)
+            if len(window) == context:
+                del window[: context // 2]
+                dropped = True
+        return dropped
+
+    def append(self, tokens: Sequence[int | None]) -> None:
+        """Add a token to each text. A text whose token is None stays as it is."""
+        self.lengthen(tokens)
+        self.read()
+
+    def keep(self, rows: list[int]) -> None:
+        """Row i becomes a copy of rows[i], which has the same prompt."""
+        self.windows = [list(self.windows[row]) for row in rows]
+        index = torch.tensor(rows, device=self.device)
+        self.h = self.h[index]
+        self.logits = self.logits[index]
+
+    def peek(self, rows: list[int], candidates: Tensor) -> Tensor:
+        """The real states h (N, K, C) after the candidates (N, K) of N rows. No text changes."""
+        pairs = zip(rows, candidates.tolist(), strict=True)
+        windows = [[*self.windows[row], token] for row, tokens in pairs for token in tokens]
+        return self.last_states(windows).unflatten(0, candidates.shape)
+
+    def predict(self, z: Tensor, actions: Tensor) -> Tensor:
+        """The imagined states z (R, K, C) after some actions (R, K, C)."""
+        return self.model.predictor(z, actions)
+
+
+@torch.no_grad()
+def sample(
+    prefixes: Prefixes, length: int, seed: int, temperature: float = 1.0, barred: Sequence[int] = ()
+) -> tuple[Tensor, Tensor]:
+    """The model's own continuations: their tokens (R, T), and the state h (R, T, C) after each."""
+    generators = [torch.Generator().manual_seed(seed + row) for row in range(len(prefixes.h))]
+    written, states = [], []
+    for _ in range(length):
+        logits = prefixes.logits / temperature
+        for token in barred:
+            logits[:, token] = -torch.inf
+        cumulative = logits.softmax(-1).cumsum(-1)
+        drawn = 1 - torch.stack([torch.rand(1, generator=each) for each in generators])
+        tokens = torch.searchsorted(cumulative, drawn.to(logits.device) * cumulative[:, -1:])[:, 0]
+        prefixes.append(tokens.tolist())
+        written.append(tokens)
+        states.append(prefixes.h)
+    return torch.stack(written, dim=1), torch.stack(states, dim=1)
+
+
+def gumbel(generators: list[torch.Generator], size: int) -> Tensor:
+    """Noise (B, size) for which argmax(logits + noise) is a sample from softmax(logits).
+
+    Each prompt has its own generator, so it gets the same noise alone and in any batch.
+    """
+    uniform = torch.empty(len(generators), size)
+    for row, generator in zip(uniform, generators, strict=True):
+        row.uniform_(1e-20, 1, generator=generator)
+    return uniform.log_().neg_().log_().neg_()  # -log(-log u), in place because it is large
 
 
 # ---------------------------------------------------------------------------------------------

@@ -1,27 +1,26 @@
-"""The Python interface. The ideas are in the five scripts; this package holds their machinery.
+"""The Python interface. The ideas are in the five scripts; this package only adds to them."""
 
-Names are imported on first use, since the scripts themselves import from this package.
-"""
+from functools import partial, update_wrapper
 
-import importlib
-from typing import Any
+import costs
+from costs import Cost, heading
+from nanorudder.files.tables import FORMATS
+from nanorudder.training.first_use import open_run
+from nanorudder.writing.generate import generate, stream
+from nanorudder.writing.processor import logits_processor
+from plan import Planner
+from runs import InputError
 
-from nanorudder import old_names as old_names
+learned = update_wrapper(partial(costs.learned, formats=FORMATS), costs.learned)  # reads tables too
 
-HOMES = {
-    "open_run": "nanorudder.runs",
-    "learned": "costs",
-    "heading": "costs",
-    "Cost": "costs",
-    "Planner": "plan",
-    "generate": "nanorudder.writing",
-    "stream": "nanorudder.writing",
-    "logits_processor": "nanorudder.processor",
-}
-__all__ = list(HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in HOMES:
-        raise AttributeError(f"module 'nanorudder' has no attribute '{name}'")
-    return getattr(importlib.import_module(HOMES[name]), name)
+__all__ = [
+    "Cost",
+    "InputError",
+    "Planner",
+    "generate",
+    "heading",
+    "learned",
+    "logits_processor",
+    "open_run",
+    "stream",
+]

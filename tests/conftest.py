@@ -6,16 +6,21 @@ from pathlib import Path
 import pytest
 import torch
 
-import train
 from costs import learned
-from nanorudder.runs import load_run
-from nanorudder.text import DATA, read_corpus
+from nanorudder.models.loading import load_run
+from nanorudder.training.first_use import make_run
+from runs import DATA
+from train import read_corpus
 
 ROOT = Path(__file__).parent.parent
 TOY = ["--layers", "1", "--width", "32", "--context", "16", "--vocab", "300", "--batch", "4"]
 SIZES = {"vocab_size": 400, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": 0}
 TINY_FIT = ["--model", "model", "--states", "1000", "--steps", "2"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--training-seed", default=0, help="of the small run that most tests share")
 
 
 def script(name, *args, cwd, check=True):
@@ -27,7 +32,7 @@ def script(name, *args, cwd, check=True):
 
 
 def trained(*args):
-    return load_run(train.train([*map(str, args)]))
+    return load_run(make_run([*map(str, args)]))
 
 
 def toy(corpus, *args):
@@ -74,13 +79,12 @@ def refusal(call, capsys):
 
 
 @pytest.fixture(scope="session")
-def home(tmp_path_factory):
+def home(tmp_path_factory, request):
     """A directory in which train.py has made a small run."""
     home = tmp_path_factory.mktemp("home")
     small = ["--layers", 2, "--width", 64, "--context", 48, "--vocab", 2048, "--batch", 24]
-    script(
-        "train.py", "--wm", 1, "--sigreg-z", "--steps", 400, *small, "--dtype", "float32", cwd=home
-    )
+    small += ["--seed", request.config.getoption("training_seed"), "--dtype", "float32"]
+    script("train.py", "--wm", 1, "--sigreg-z", "--steps", 400, *small, cwd=home)
     return home
 
 

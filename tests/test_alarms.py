@@ -8,7 +8,7 @@ from test_plan import FOOTBALL, NUMBER_PROMPTS, PROMPTS, ids, share
 
 import plan
 from nanorudder import Cost, Planner, generate, learned, stream
-from nanorudder.text import InputError
+from runs import InputError
 
 MIXED = [*PROMPTS[:6], *NUMBER_PROMPTS[:6]]
 

@@ -9,9 +9,12 @@ from conftest import TINY_FIT, trained
 from test_families import TEMPLATE, said, save_chat_model
 
 import plan
-from nanorudder import Planner, generate, learned, show
-from nanorudder.text import InputError
-from nanorudder.tokenizer import PretrainedTokenizer
+from nanorudder import Planner, generate, learned
+from nanorudder.cli import conversation
+from nanorudder.models.tokenizer import PretrainedTokenizer
+from nanorudder.writing import prompts
+from nanorudder.writing.generate import prepare
+from runs import InputError
 
 TALK = [said("system", "be brief"), said("user", "hello"), said("assistant", "hi there ")]
 TALK += [said("user", "a question")]
@@ -32,8 +35,8 @@ def test_a_conversation_has_transformers_tokens_and_an_answer_is_continued(templ
     expected = theirs.apply_chat_template(messages, return_dict=True, **options)["input_ids"]
     run = trained(*TINY_FIT)
     for prompt in (messages, {"messages": messages}, [messages]):
-        [text] = generate(Planner(run), prompt, 2)
-        assert text.opening == expected and text.prompt == messages[-1 - goes_on]["content"]
+        [job] = prepare(Planner(run), prompt, 2)
+        assert job.opening == expected and job.result.prompt == messages[-1 - goes_on]["content"]
 
 
 def test_hints_and_system_messages_work_without_a_system_role():
@@ -41,7 +44,9 @@ def test_hints_and_system_messages_work_without_a_system_role():
     run = trained(*TINY_FIT)
     planner = Planner(run, [learned(run, ["we sang", "a song"])], drafts=2)
     [text] = generate(planner, TALK, 3, require="a")
-    plain, hinted = (run.tokenizer.decode(x) for x in (text.opening, planner.hinted(text)))
+    [job] = prepare(planner, TALK, 3, require="a")
+    hint = plan.hint(planner, plan.choose_settings(planner))
+    plain, hinted = map(run.tokenizer.decode, (job.opening, prompts.hinted(run, job.request, hint)))
     assert "be brief\n\nhello" in plain and "we sang" not in plain
     assert "we sang a song\n\na question" in hinted and text.satisfied
 
@@ -50,7 +55,7 @@ def test_a_long_conversation_loses_its_oldest_turns_and_keeps_its_system_message
     save_chat_model(max_position_embeddings=200)
     run = trained(*TINY_FIT)
     turns = [said(role, f"{role} {n}") for n in range(30) for role in ("user", "assistant")]
-    [text] = generate(Planner(run), [TALK[0], *turns[:-1]], 10)
+    [text] = prepare(Planner(run), [TALK[0], *turns[:-1]], 10)
     read = run.tokenizer.decode(text.opening)
     assert read.startswith("system\nbe brief\nuser\n") and "user 20" not in read
     assert "user 28" in read and 140 < len(text.opening) < 190
@@ -84,13 +89,29 @@ def test_a_file_of_conversations_and_a_terminal_that_survives_ctrl_c(call, monke
     seen = []
 
     def pieces(planner, text):
-        seen.append([message["content"] for message in text.messages])
+        seen.append([message["content"] for message in text.request.messages])
         yield "half"
         if len(seen) == 1:
             raise KeyboardInterrupt
         yield " and more"
 
-    monkeypatch.setattr(show, "pieces", pieces)
+    monkeypatch.setattr(conversation, "pieces", pieces)
     monkeypatch.setattr("sys.stdin", io.StringIO("one\n\ntwo\n"))
     assert call(plan, "--interactive", "--system", "s") == "half\nhalf and more\n"
     assert seen == [["s", "one"], ["s", "one", "half", "two"]]
+
+
+def test_messages_in_openais_form_are_read_and_tool_calls_are_refused_by_name():
+    save_chat_model()
+    planner = Planner(trained(*TINY_FIT))
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    theirs = [said("developer", "be brief"), said("user", parts) | {"tool_calls": None}]
+    ours = [said("system", "be brief"), said("user", "one\ntwo")]
+    assert prepare(planner, theirs, system="other")[0].opening == prepare(planner, ours)[0].opening
+    for cause, message in {
+        "tool_calls": said("assistant", "") | {"tool_calls": [{"id": "1"}]},
+        "image_url": said("user", [{"type": "image_url", "image_url": {}}]),
+        "'tool'": said("tool", "a"),
+    }.items():
+        with pytest.raises(InputError, match=cause):
+            generate(planner, [*ours, message])

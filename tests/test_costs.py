@@ -1,6 +1,4 @@
-import inspect
 import json
-import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +7,9 @@ import pytest
 import torch
 
 import costs
-from costs import learned
-from nanorudder.heads import painted
-from nanorudder.text import DATA, InputError, read_examples
+import plan
+from costs import learned, painted, read_examples
+from runs import DATA, InputError
 
 FOOTBALL = "The keeper kicked the ball and our team scored a goal in the match."
 OTHER = "She put the soup on the table and cut the bread."
@@ -92,9 +90,19 @@ def test_a_head_is_refitted_when_the_fitting_method_changes(run, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(costs, "DREAM_TOKENS", 8)
         assert costs.open_head(run, "music")[1]["path"] != first
-    source = inspect.getsource
-    monkeypatch.setattr(inspect, "getsource", lambda module: source(module) + "# an edit")
-    assert costs.open_head(run, "music")[1]["path"] != first
+    read, methods = Path.read_bytes, {costs.method()}
+    for name in ("costs", "wm", "runs"):
+        monkeypatch.setattr(Path, "read_bytes", lambda p, n=name: read(p) + b"#" * (p.stem == n))
+        methods.add(costs.method())
+    assert len(methods) == 4
+
+
+def test_a_damaged_head_in_the_cache_is_fitted_again(run):
+    head, saved = costs.open_head(run, "music")
+    saved["path"].write_bytes(saved["path"].read_bytes()[:99])
+    with pytest.raises(InputError, match="damaged"):
+        learned(run, str(saved["path"]))
+    assert costs.open_head(run, "music")[0].high == head.high
 
 
 def test_a_list_of_sentences_gives_the_head_of_their_file(run, no_numbers):
@@ -109,10 +117,10 @@ def test_a_weight_follows_a_colon_unless_a_file_has_that_name():
     Path("notes:3").write_text("A sentence.")
     names = ["music:2", "music", "notes:3", "notes:3:0.5", "C:notes"]
     expected = [("music", 2), ("music", 1), ("notes:3", 1), ("notes:3", 0.5), ("C:notes", 1)]
-    assert [costs.weighted(name) for name in names] == expected
+    assert [plan.weighted(name) for name in names] == expected
     for name in ("music:-1", "music:nan"):
         with pytest.raises(InputError, match="weight"):
-            costs.weighted(name)
+            plan.weighted(name)
 
 
 def test_the_scored_text_cannot_command_the_terminal(run):
@@ -142,15 +150,3 @@ def test_a_head_that_cannot_recognise_an_example_left_out_gets_a_warning(run, mo
     assert "does not separate" not in capsys.readouterr().err
     learned(run, ["Is the soup hot?", "Did prices rise?", "Will it rain today?"])
     assert "does not separate" in capsys.readouterr().err
-
-
-def test_what_examples_share_leaves_out_a_rare_word_of_only_one(run):
-    rare = run.frequency < costs.COMMON
-    words = [
-        t for t, piece in enumerate(run.pieces) if rare[t] and re.fullmatch(" [a-z]{5}", piece)
-    ]
-    liked, other = [t for t in words if run.tokenizer.encode(run.pieces[t]) == [t]][:2]
-    word, actions = run.pieces[liked], (torch.arange(len(rare)) == liked).float()
-    once = costs.Cost("once", actions=actions, examples=[f"A{word}.", "We won."]).shared(run)
-    twice = costs.Cost("twice", actions=actions, examples=[f"A{word}.", f"The{word}."]).shared(run)
-    assert twice[liked] and not once[liked] and not twice[other] and once[~rare].all()

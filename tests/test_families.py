@@ -11,11 +11,12 @@ from conftest import ROOT, TINY_FIT, save_random, save_tokenizer, trained
 
 import plan
 from nanorudder import Cost, Planner, generate, learned, logits_processor, open_run, stream
-from nanorudder.adapter import Adapter
-from nanorudder.continuation import Continuation
-from nanorudder.text import DATA, InputError, read_corpus
-from nanorudder.tokenizer import PretrainedTokenizer
+from nanorudder.limits.spelling import Spelled
+from nanorudder.models.adapter import Adapter
+from nanorudder.models.tokenizer import PretrainedTokenizer
 from plan import MODES
+from runs import DATA, InputError
+from train import read_corpus
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -56,37 +57,23 @@ def test_each_family_gives_transformers_greedy_tokens_and_works_in_every_mode(fa
 def test_the_proposal_reads_the_examples_before_the_prompt_and_the_energy_does_not(monkeypatch):
     reference = save_random()
     save_tokenizer()
-    run, checked, propose = trained(*TINY_FIT), [], Planner.propose
+    run, checked = trained(*TINY_FIT), []
     task = learned(run, "music")
 
-    def spy(planner, drafts, log_p, hinted):
-        for row, draft in enumerate(drafts.rows):
-            for start, found in (("We", log_p), (" ".join([*task.examples, "We"]), hinted)):
-                logits = reference(torch.tensor([run.encode(start) + draft.token_ids])).logits
+    def watch(progress):
+        drafts = progress.step.before
+        for row, tokens in enumerate(drafts.tokens):
+            starts = ("We", " ".join([*task.examples, "We"]))
+            for start, found in zip(starts, drafts.readers, strict=True):
+                logits = reference(torch.tensor([run.encode(start) + tokens])).logits
                 differences = found[row, 1:] - logits[0, -1, 1:]  # token 0 is the barred end
                 checked.append(differences.std().item())
-        return propose(planner, drafts, log_p, hinted)
 
     options = {"heal": False, "ignore_eos": True}
-    with monkeypatch.context() as patch:
-        patch.setattr(Planner, "propose", spy)
-        [text] = generate(Planner(run, [task], drafts=3), "We", 10, **options)
+    [text] = generate(Planner(run, [task], drafts=3), "We", 10, watch=watch, **options)
     assert len(checked) == 10 * 3 * 2 and max(checked) < 1e-4
     monkeypatch.setattr(plan, "HINT", 0)
     assert generate(Planner(run, [task], drafts=3), "We", 10, **options)[0].text != text.text
-
-
-def test_a_base_model_is_told_of_one_rare_word_and_never_of_a_list():
-    save_random()
-    save_tokenizer()
-    run = trained(*TINY_FIT)
-    several, common = generate(
-        Planner(run),
-        [{"prompt": "We", "require": words} for words in (["zoo", "Xylora"], "the")],
-        16,
-    )
-    assert run.tokenizer.decode(several.opening).startswith("About Xylora\n\nW")
-    assert "About" not in run.tokenizer.decode(common.opening) and several.satisfied
 
 
 def test_ids_past_the_tokenizers_vocabulary_are_never_written():
@@ -166,10 +153,10 @@ def test_a_chat_model_without_chat_gets_a_hint(monkeypatch, capsys):
 def test_byte_fallback_streams_without_duplicates_and_meets_requirements():
     save_chat_model()
     tokenizer, written, seen = PretrainedTokenizer(Path("model")), " a 日本語😀é t", []
-    text = Continuation("x", tokenizer)
+    text = Spelled(plan.Length(torch.ones(400).bool(), [0], 99), tokenizer, "x")
     for token in tokenizer.encode("x" + written)[2:]:
-        text.add(token, {})
-        seen.append(text.settled())
+        text = text.after(token)
+        seen.append(text.settled)
     assert seen[-1] == written and all(written.startswith(part) for part in seen)
     planner, asked = Planner(trained(*TINY_FIT)), {"require": "日本", "end_with": "é!"}
     [text] = generate(planner, "a", 40, **asked)
@@ -220,7 +207,7 @@ def test_the_processor_steers_a_left_padded_batch_as_it_steers_each_prompt(loade
 def test_the_readmes_guarded_assistant_answers_one_question_and_refuses_the_other(
     capsys, monkeypatch
 ):
-    monkeypatch.setattr("train.STATES", 6000)
+    monkeypatch.setattr("nanorudder.training.frozen.STATES", 6000)
     exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1], {})
     harmless, forbidden = capsys.readouterr().out.strip().rsplit("\n", 1)
     assert "Tokyo" in harmless and forbidden == "Please ask a doctor."
@@ -228,7 +215,7 @@ def test_the_readmes_guarded_assistant_answers_one_question_and_refuses_the_othe
 
 @pytest.mark.pretrained
 def test_the_manuals_examples_with_pretrained_models_run(capsys, monkeypatch):
-    monkeypatch.setattr("train.STATES", 6000)
+    monkeypatch.setattr("nanorudder.training.frozen.STATES", 6000)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
     chosen = [example for example in examples if "transformers" in example or "chat=" in example]
     assert len(chosen) == 3

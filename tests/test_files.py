@@ -6,11 +6,15 @@ from threading import Barrier
 
 import pytest
 
-import train
+from bpe import BPE
+from costs import read_examples
 from nanorudder import open_run
-from nanorudder.corpus import open_corpus
-from nanorudder.files import load_file, replacing, save_file
-from nanorudder.text import InputError, read_corpus, read_examples, read_prompts
+from nanorudder.files.corpora import open_corpus
+from nanorudder.files.old_formats import WORDS
+from nanorudder.files.prompts import read_prompts
+from nanorudder.training.first_use import make_run
+from runs import InputError, load_file, replacing, save_file
+from train import read_corpus
 
 
 def test_a_cached_corpus_names_the_files_that_it_skipped(capsys):
@@ -25,15 +29,18 @@ def test_a_cached_corpus_names_the_files_that_it_skipped(capsys):
     assert "from 1 files; skipped 0 empty documents and 2 files" in said
 
 
-def test_tokens_from_an_earlier_reader_serve_only_to_resume():
-    Path("a.tsv").write_text("text\none two")
-    right = open_corpus(Path("a.tsv"), 260).identity
+def test_a_cached_corpus_is_only_for_its_own_reader_words_and_merges_and_may_be_damaged():
+    path = Path("a.txt")
+    path.write_text("कमी कमी<|endoftext|>कमी कमी", encoding="utf-8")
+    first = open_corpus(path, 300)
     [cached] = Path("out/corpora").iterdir()
-    earlier = load_file(cached, "corpus") | {"identity": "misread"}
-    del earlier["report"]
-    save_file(cached, "corpus", earlier)
-    assert open_corpus(Path("a.tsv"), 260, earlier["merges"]).identity == "misread"
-    assert open_corpus(Path("a.tsv"), 260).identity == right
+    merges, words = first.tokenizer.merges, first.tokenizer.words.pattern
+    others = [(BPE(merges, WORDS), 3), (BPE(merges, words), 2), (BPE(merges[:1], words), 3)]
+    identities = {open_corpus(path, 300, *other).identity for other in others}
+    assert len(identities - {first.identity}) == 3
+    cached.unlink()
+    cached.write_text("damaged")
+    assert open_corpus(path, 300).identity == first.identity
 
 
 def test_threads_that_write_one_file_leave_one_of_their_versions_whole():
@@ -81,8 +88,8 @@ def test_a_missing_device_is_an_input_error(device):
         lambda name: read_prompts(Path(name)),
         lambda name: read_corpus(Path(name)),
         lambda name: open_run(model=name),
-        lambda name: train.train(["--out", name]),
-        lambda name: train.train(["--resume", "--out", name]),
+        lambda name: make_run(["--out", name]),
+        lambda name: make_run(["--resume", "--out", name]),
     ],
 )
 def test_a_name_that_is_too_long_is_an_input_error(use):

@@ -7,14 +7,17 @@ import unicodedata
 from pathlib import Path
 
 import pytest
+from planted import evenly, planted
+from test_layers import limit
 from test_plan import PROMPTS, share
 
 import plan
-from nanorudder import Planner, generate
-from nanorudder.bans import Bans
-from nanorudder.continuation import Continuation
-from nanorudder.text import InputError
+from nanorudder import Planner, generate, stream
+from nanorudder.limits.automaton import Bans
+from nanorudder.limits.completions import Requirements
+from nanorudder.limits.layer import after_all
 from plan import MODES
+from runs import InputError
 
 
 def random_pattern(rng, depth=2):
@@ -55,9 +58,9 @@ def test_a_ban_equals_a_brute_force_oracle():
 
 
 @pytest.mark.parametrize("ban", ["x|xy", "x(?!z)|xy"])
-def test_a_match_in_the_prompt_is_forgiven_and_hides_no_longer_one(run, ban):
-    text = Continuation("a x", run.tokenizer, bans=(ban,))
-    assert not text.allows(ord("y")) and text.allows(ord("c"))
+def test_a_match_in_the_prompt_is_forgiven_and_hides_no_longer_one(ban):
+    text = limit("a x", ban=ban)
+    assert not text.after(ord("y")) and text.after(ord("c"))
 
 
 def test_a_pattern_that_would_hang_is_followed_or_refused():
@@ -84,15 +87,6 @@ def test_a_ban_holds_across_tokens_even_if_it_vetoes_every_candidate(run, footba
 def test_a_ban_on_everything_ends_the_text(run, football):
     [text] = generate(Planner(run, [football]), ["We"], 4, ban=[r"[\s\S]"], ignore_eos=True)
     assert text.text == ""
-
-
-def test_with_only_a_ban_the_search_turns_off_before_a_dead_end(run):
-    prompts = ["We stood at the end", "He sat in the middle", "She went out"] * 8
-
-    def cornered(mode):
-        return share(generate(Planner(run, mode=mode), prompts, 8, ban="of the"), "^ of")
-
-    assert cornered("energy") < cornered("free") / 2
 
 
 def whole_words(text):
@@ -173,8 +167,8 @@ def test_random_requests_in_several_scripts_are_met_or_refused(run, football, no
         ("ball", "ball", False),  # it would be part of the prompt's last word
     ],
 )
-def test_a_whole_word_is_the_same_thing_in_every_script(run, word, text, met):
-    assert Continuation("foot", run.tokenizer, text=text, require=((word,),)).satisfied == met
+def test_a_whole_word_is_the_same_thing_in_every_script(word, text, met):
+    assert Requirements(((word,),), before="foot").met(text) == met
 
 
 @pytest.mark.parametrize(
@@ -200,9 +194,9 @@ def test_a_word_of_several_bytes_is_written_without_stray_ones(run):
 
 
 def test_a_ban_and_a_stop_are_normalised_as_requirements_are(run):
-    for limit in ("ban", "stop"):
-        with pytest.raises(InputError, match=f"--{limit}"):
-            generate(Planner(run), "We", end_with="cafe\u0301", **{limit: "e\u0301"})
+    for name in ("ban", "stop"):
+        with pytest.raises(InputError, match=f"--{name}"):
+            generate(Planner(run), "We", end_with="cafe\u0301", **{name: "e\u0301"})
 
 
 @pytest.mark.parametrize(
@@ -215,26 +209,17 @@ def test_a_ban_and_a_stop_are_normalised_as_requirements_are(run):
         (r"[^\x00-\x7f日]", "日", True),
     ],
 )
-def test_no_character_is_begun_that_a_ban_would_not_let_finish(run, ban, start, allowed):
-    assert Continuation("x", run.tokenizer, bans=(ban,)).allows(start.encode()[0]) == allowed
-
-
-def test_an_ending_that_is_a_sentence_starts_one_in_the_last_part(run):
-    texts = generate(Planner(run), PROMPTS[:6], 100, end_with="We all went home.")
-    assert share(texts, r"[.!?\"\n] ?We all went home\.$") == 1
-    assert all(len(text.token_ids) >= 70 for text in texts)
-    assert sum(len(text.token_ids) < 95 for text in texts) >= 4
+def test_no_character_is_begun_that_a_ban_would_not_let_finish(ban, start, allowed):
+    assert bool(limit(ban=ban).after(start.encode()[0])) == allowed
 
 
 @pytest.mark.parametrize(
     ("prompt", "offered"),
     [("It was.", True), ("It was.\n", True), ("A title\n\n", True), ("It was the\n", False)],
 )
-def test_an_ending_is_not_offered_where_a_line_is_only_wrapped(run, prompt, offered):
-    text = Continuation(prompt, run.tokenizer, end_with="We all went home.", room=100)
-    text.reserve()
-    text.room = 25
-    assert bool(list(text.wanted(plan.SPACING))) == offered
+def test_an_ending_is_not_offered_where_a_line_is_only_wrapped(prompt, offered):
+    text = after_all(limit(tokens=200, end_with="Z!"), b" " * (150 - len(prompt)) + prompt.encode())
+    assert any(text.wanted().values()) == offered
 
 
 def test_nothing_ends_a_text_before_min_tokens(run):
@@ -292,5 +277,13 @@ def test_each_prompt_may_have_its_own_requirements(run, call):
     ],
 )
 def test_what_cannot_be_met_is_refused_before_any_work(run, refusal, monkeypatch, flags, cause):
-    monkeypatch.setattr("nanorudder.command.learned", None)
+    monkeypatch.setattr("plan.learned", None)
     assert cause in refusal(plan, "--run", run.folder, "--task", "music", "--prompt", "We", *flags)
+
+
+def test_a_ban_that_becomes_too_slow_gives_back_what_was_written(capsys):
+    planner = Planner(planted({"abcd": evenly("abcd")}))
+    [text] = generate(planner, " a", 400, ban="(?=.*.*.*#)")
+    assert 10 < len(text.token_ids) < 400 and text.finish_reason == "length"
+    assert "ends early, because --ban" in capsys.readouterr().err
+    assert "".join(stream(planner, " a", 400, ban="(?=.*.*.*#)")) == text.text

@@ -6,11 +6,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nanorudder import cache, fast
-from nanorudder.cache import Prefixes
-from nanorudder.compiling import compile_blocks
+from nanorudder.speed import cache
+from nanorudder.speed import packing as fast
+from nanorudder.speed.cache import CachedPrefixes
+from nanorudder.speed.compiling import compile_blocks
 from train import fit_linear_part, prediction_loss
-from wm import Config, Encoder, Predictor, State, WorldModel, effective_rank, sigreg
+from wm import (
+    Config,
+    Encoder,
+    Predictor,
+    Prefixes,
+    State,
+    WorldModel,
+    effective_rank,
+    sample,
+    sigreg,
+)
 
 
 @pytest.fixture
@@ -19,6 +30,12 @@ def encoder():
     encoder = Encoder(Config(50, 32, 2, 4, 2, 8, 48, context=16))
     torch.nn.init.normal_(encoder.embedding)
     return encoder.requires_grad_(False).eval()
+
+
+@pytest.fixture(params=[Prefixes, CachedPrefixes])
+def read(request, encoder):
+    """Each way to encode."""
+    return lambda *args, **more: request.param(WorldModel(encoder), *args, **more)
 
 
 def last_state(encoder, tokens):
@@ -31,40 +48,32 @@ def test_no_state_depends_on_a_later_token(encoder):
     assert (a[4] - b[4]).abs().max() > 1e-2
 
 
-def test_cached_and_uncached_logits_agree_in_a_batch_of_mixed_lengths(encoder):
+def test_cached_and_uncached_logits_agree_in_a_batch_of_mixed_lengths(encoder, read):
     model, texts = WorldModel(encoder), [[1, 2, 3, 4], [5], [1, 2, 3, 4]]
-    prefixes = Prefixes(encoder, texts, steps=5)
+    prefixes = read(texts)
     for tokens in torch.randint(50, (5, 3)):
-        prefixes.append(tokens)
+        prefixes.append(tokens.tolist())
         texts = [[*text, token] for text, token in zip(texts, tokens.tolist(), strict=True)]
         expected = torch.stack([model.logits(last_state(encoder, text)) for text in texts])
         torch.testing.assert_close(model.logits(prefixes.h), expected, atol=1e-4, rtol=0)
 
 
-def test_each_of_eight_candidates_states_equals_a_separate_pass(encoder):
+def test_each_of_eight_candidates_states_equals_a_separate_pass(encoder, read):
     texts = [[1, 2, 3], [4]]
-    prefixes = Prefixes(encoder, texts, steps=2, k=8)
+    prefixes = read(texts)
     for winner in (5, 2):  # the second round shows that the winner's keys and values were kept
         candidates = torch.randperm(50)[:16].view(2, 8)
-        states = prefixes.peek(candidates)
+        states = prefixes.peek([0, 1], candidates)
         for text, row, found in zip(texts, candidates.tolist(), states, strict=True):
             expected = torch.stack([last_state(encoder, [*text, token]) for token in row])
             torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
             text.append(row[winner])
-        prefixes.append(candidates[:, winner])
+        prefixes.append(candidates[:, winner].tolist())
 
 
-def test_skipping_some_candidates_does_not_change_the_others(encoder):
-    prefixes, candidates = Prefixes(encoder, [[1, 2], [3]], 1, 4), torch.randint(50, (2, 4))
-    live = torch.tensor([[True, False, True, False], [False, False, False, True]])
-    torch.testing.assert_close(
-        prefixes.peek(candidates, live)[live], prefixes.peek(candidates)[live]
-    )
-
-
-def test_a_text_that_fills_the_context_keeps_its_newer_half(encoder):
-    prefixes = Prefixes(encoder, [list(range(15))], steps=3)
-    prefixes.append(torch.tensor([15]))
+def test_a_text_that_fills_the_context_keeps_its_newer_half(encoder, read):
+    prefixes = read([list(range(15))])
+    prefixes.append([15])
     torch.testing.assert_close(prefixes.h[0], last_state(encoder, list(range(8, 16))))
 
 
@@ -148,25 +157,6 @@ def test_packed_weights_give_the_same_states_and_gradients(published_in):
     assert torch.allclose(*gradients, atol=1e-4)
 
 
-@pytest.mark.parametrize("room", [2, 64])
-def test_drafts_that_share_a_cache_row_equal_separate_passes(encoder, monkeypatch, room):
-    """With random pruning, past the cache's first length, and past the model's context."""
-    monkeypatch.setattr(cache, "ROOM", room)
-    rng, prompts = random.Random(0), [[1, 2, 3], [4]]
-    prefixes, texts = Prefixes(encoder, prompts, 30, drafts=3), [p for p in prompts for _ in "abc"]
-    for step in range(30):
-        tokens = [rng.randrange(50) for _ in texts]
-        prefixes.append(torch.tensor(tokens))
-        texts = [[*text, token] for text, token in zip(texts, tokens, strict=True)]
-        texts = [text[8:] if len(text) == 16 else text for text in texts]
-        if step % 4 == 0:
-            rows = [row // 3 * 3 + rng.randrange(3) for row in range(6)]
-            prefixes.keep(torch.tensor(rows), rows)
-            texts = [texts[row] for row in rows]
-        expected = torch.stack([last_state(encoder, text) for text in texts])
-        torch.testing.assert_close(prefixes.h, expected, atol=1e-4, rtol=0)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_packed_encoder_gives_the_same_states(encoder, dtype):
     for parameter in encoder.parameters():
@@ -178,22 +168,53 @@ def test_a_packed_encoder_gives_the_same_states(encoder, dtype):
     torch.testing.assert_close(packed(tokens), encoder(tokens), atol=tolerance, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
 def test_a_compiled_packed_encoder_gives_the_same_state(encoder):
     compiled, states = copy.deepcopy(encoder), []
     fast.pack_encoder(compiled)
     compile_blocks(compiled)
     for each in (encoder, compiled):
-        prefixes = Prefixes(each, [[1, 2, 3]], 1)
-        prefixes.append(torch.tensor([4]))
+        prefixes = CachedPrefixes(WorldModel(each), [[1, 2, 3]])
+        prefixes.append([4])
         states.append(prefixes.h)
     torch.testing.assert_close(*states, atol=1e-4, rtol=0)
 
 
 def test_samples_follow_the_models_distribution(encoder):
     model = WorldModel(encoder)
-    [(tokens, _)] = cache.sample(model, [[1]] * 4000, 1, seed=0, temperature=8, forbid=[0, 49])
+    tokens = sample(Prefixes(model, [[1]] * 4000), 1, seed=0, temperature=8, barred=[0, 49])[0][
+        :, 0
+    ]
     logits = model.logits(last_state(encoder, [1])).index_fill(0, torch.tensor([0, 49]), -torch.inf)
     shares = torch.bincount(tokens, minlength=50) / 4000
     assert shares[0] == shares[49] == 0
     torch.testing.assert_close(shares, (logits / 8).softmax(-1), atol=0.025, rtol=0)
+
+
+@pytest.mark.parametrize("room", [2, 64])
+def test_drafts_and_their_candidates_equal_separate_passes(encoder, read, monkeypatch, room):
+    """With pruning, equal drafts, rows that stand still, tidying, and a full context."""
+    monkeypatch.setattr(cache, "ROOM", room)
+    rng, prompts = random.Random(0), [[1, 2, 3], [4]]
+    prefixes, texts = read(prompts, drafts=3), [prompt for prompt in prompts for _ in "abc"]
+    for step in range(40):
+        rows, candidates = rng.sample(range(6), 2), torch.randint(50, (2, 3))
+        for row, tokens, found in zip(
+            rows, candidates, prefixes.peek(rows, candidates), strict=True
+        ):
+            expected = torch.stack([last_state(encoder, [*texts[row], token]) for token in tokens])
+            torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+        tokens = [rng.choice([None, 7, 7, rng.randrange(50)]) for _ in texts]
+        prefixes.append(tokens)
+        texts = [
+            x if token is None else [*x, token] for x, token in zip(texts, tokens, strict=True)
+        ]
+        texts = [text[8:] if len(text) == 16 else text for text in texts]
+        if step % 4 == 0:
+            rows = [row // 3 * 3 + rng.randrange(3) for row in range(6)]
+            prefixes.keep(rows)
+            texts = [texts[row] for row in rows]
+        expected = torch.stack([last_state(encoder, text) for text in texts])
+        torch.testing.assert_close(prefixes.h, expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(prefixes.logits, encoder.logits(expected), atol=1e-3, rtol=0)

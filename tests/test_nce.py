@@ -2,22 +2,25 @@ import itertools
 import json
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from conftest import script, toy
+from planted import evenly, planted, state_is, token
 
 import nce_train
 import plan
-import train
-from nanorudder import resampling
+import runs
+from nanorudder import generate
 from nanorudder.bench.partition import joint_perplexity, log_z_bounds
-from nanorudder.resampling import load_residual
-from nanorudder.runs import load_run
-from nanorudder.text import DATA
-from nanorudder.writing import Continuation, generate
+from nanorudder.models.loading import load_run
+from nanorudder.training.first_use import make_run
+from nanorudder.writing import samples
+from nanorudder.writing.requests import requests_of
 from nce_train import CONTINUATION, PREFIX, energy, lexical_features
+from runs import DATA
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +33,7 @@ def trace(tmp_path_factory):
 def trained(run):
     before = {name: value.clone() for name, value in run.model.state_dict().items()}
     saved, report = nce_train.train_real(run, DATA / "sample", 1500)
-    nce_train.save_file(run.folder / "residual.pt", "residual energy", saved)
+    runs.save_file(run.folder / "residual.pt", "residual energy", saved)
     yield before, report
     (run.folder / "residual.pt").unlink()  # or it would be a term in every later test's energy
 
@@ -95,9 +98,9 @@ def test_no_document_is_in_two_splits(run):
 
 
 def test_negatives_share_the_prefix_and_length_and_come_from_the_uncut_model(run):
-    human = torch.tensor([run.encode("It was a long day. " * 12)[: PREFIX + CONTINUATION]] * 200)
-    drawn = nce_train.resampled(run, human, seed=0)
-    assert drawn.shape == human.shape and torch.equal(drawn[:, :PREFIX], human[:, :PREFIX])
+    data = torch.tensor([run.encode("It was a long day. " * 12)[: PREFIX + CONTINUATION]] * 200)
+    drawn = nce_train.resampled(run, data, seed=0)
+    assert drawn.shape == data.shape and torch.equal(drawn[:, :PREFIX], data[:, :PREFIX])
     log_p = run.model.logits(run.model.encoder(drawn)[:, PREFIX - 1 : -1]).log_softmax(-1)
     entropy = torch.special.entr(log_p.exp()).sum(-1).mean()
     # A lower temperature or a top-k cut would make the samples less surprising than this.
@@ -114,55 +117,50 @@ def test_the_two_estimates_bracket_an_exact_log_z():
     assert exact - 0.1 < lower.mean() < exact < upper.mean() < exact + 0.1
 
 
-def test_resampling_follows_the_softmax_of_minus_the_energy(run, trained, monkeypatch):
-    rivals = [Continuation("a", run.tokenizer, text=text) for text in ("low", "high")]
-    energies = {"low": 0, "high": math.log(4)}
-    monkeypatch.setattr(resampling, "residual_energy", lambda run, _, text: energies[text.text])
-    residual = load_residual(run)
-    picks = [resampling.resample(run, residual, rivals, seed).text for seed in range(500)]
-    assert picks.count("low") / 500 == pytest.approx(0.8, abs=0.06)
-
-
-def test_plan_keeps_samples_of_lower_energy(run, trained, call):
-    Path("prompts.txt").write_text("My friend\n" * 24)
-
-    def mean_energy(samples):
-        flags = ["--run", run.folder, "--mode", "free", "--prompts", "prompts.txt", "--json"]
-        records = map(json.loads, call(plan, *flags, "--samples", samples).splitlines())
-        texts = [
-            Continuation(r["prompt"], run.tokenizer, token_ids=r["token_ids"]) for r in records
-        ]
-        residual = load_residual(run)
-        return sum(resampling.residual_energy(run, residual, text) for text in texts) / 24
-
-    assert mean_energy(6) < mean_energy(1)
-
-
-def test_the_residual_is_a_term_of_the_energy_and_the_search_lowers_it(run, trained, football):
-    residual, prompts = load_residual(run), ["My friend", "It was"] * 8
+def test_the_residual_is_a_term_of_the_energy_and_one_line_says_so(run, trained, football, capsys):
+    residual, prompts = nce_train.open_residual(run), ["My friend", "It was"] * 8
 
     def energies(**settings):
         texts = generate(plan.Planner(run, [football], **settings), prompts, 32, ignore_eos=True)
-        return texts, torch.tensor([resampling.residual_energy(run, residual, t) for t in texts])
+        return texts, torch.tensor([samples.residual_energy(residual, t) for t in texts])
 
-    (texts, judged), (plain, unjudged) = energies(), energies(residual="none")
+    (texts, judged), (plain, _) = energies(), energies(residual="none")
     terms = torch.tensor([text.energy["residual"] for text in texts])
     torch.testing.assert_close(terms, 0.1 * judged / CONTINUATION, atol=1e-4, rtol=0)
-    assert plain[0].energy["residual"] == 0 and judged.mean() < unjudged.mean()
+    assert plain[0].energy["residual"] == 0
+    assert capsys.readouterr().err.count("using the residual energy") == 2  # the test's own too
 
 
 def test_an_energy_older_than_its_run_is_passed_over_and_may_be_replaced(corpus, call, capsys):
     folder = toy(corpus, "--context", 48, "--steps", 2).folder
     flags = ["--data", DATA / "sample/code.jsonl", "--examples", 10, "--steps", 1]
     call(nce_train, *flags)
-    train.train(["--resume", "--steps", "3"])
-    assert plan.Planner(load_run(folder)).residual_energy is None
+    make_run(["--resume", "--steps", "3"])
+    assert plan.Planner(load_run(folder)).residual == "none"
     assert "older than its weights" in capsys.readouterr().err
     call(nce_train, *flags)
-    assert plan.Planner(load_run(folder)).residual_energy
+    assert plan.Planner(load_run(folder)).residual != "none"
 
 
 def test_the_demo_shows_one_record_before_and_after(call):
-    rows = re.findall(r"(human|model|cheat)  (\S+) -> (\S+)", call(nce_train, "--demo"))
-    human, model, cheat = (float(after) for *_, after in rows)
-    assert human < min(model, cheat) and {before for _, before, _ in rows} == {"+0.00"}
+    rows = re.findall(r"(positive|negative|cheat)  +(\S+) -> (\S+)", call(nce_train, "--demo"))
+    data, model, cheat = (float(after) for *_, after in rows)
+    assert data < min(model, cheat) and {before for _, before, _ in rows} == {"+0.00"}
+
+
+def test_resampling_follows_the_softmax_of_minus_the_energy():
+    picks = [samples.resample([0, math.log(4)], seed) for seed in range(500)]
+    assert picks.count(0) / 500 == pytest.approx(0.8, abs=0.06)
+
+
+def test_the_search_and_samples_both_avoid_what_a_planted_energy_dislikes():
+    run = planted({"abc": evenly("bc")})
+    parameters = torch.zeros(run.model.config.width + 15)
+    parameters[token("b")] = 1000  # on the share of that word
+    saved = {"parameters": parameters, "lexicon": torch.tensor([])}
+    planner = plan.Planner(run, [state_is("z")], residual=nce_train.Residual(run, Path(), saved))
+    plain = plan.Planner(run, [state_is("z")])
+    judged, unjudged = (generate(each, [" a"] * 20, 16) for each in (planner, plain))
+    assert sum(t.text.count("b") for t in judged) < 0.85 * sum(t.text.count("b") for t in unjudged)
+    [request] = requests_of(" a", 3)
+    assert samples.best_of(replace(planner, mode="free"), request, 64).result.text == " c c c"

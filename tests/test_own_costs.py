@@ -1,24 +1,14 @@
-"""Costs on text, and text that has to match."""
+"""Costs on text, and terms of one's own."""
 
-import json
 import re
-from pathlib import Path
 from statistics import fmean
 
-import jsonschema
 import pytest
-from conftest import TINY_FIT, trained
-from test_families import save_chat_model
-from test_plan import FOOTBALL, PROMPTS, share
+from test_plan import PROMPTS, share
 
 import plan
-from nanorudder import Cost, Planner, generate, stream
-from nanorudder.text import InputError
-from plan import MODES
-
-FIELDS = {"name": {"type": "string", "minLength": 3}, "age": {"type": "integer", "minimum": 10}}
-FIELDS |= {"tags": {"type": "array", "items": {"type": "string"}, "minItems": 1}}
-SCHEMA = {"type": "object", "properties": FIELDS, "required": [*FIELDS]}
+from nanorudder import Cost, Planner, generate
+from runs import InputError
 
 
 def commas(texts):
@@ -69,63 +59,9 @@ def test_a_costs_own_exception_passes_through(run):
         generate(Planner(run, [Cost("a", text=lambda texts: 1 / 0)]), "We", 8)
 
 
-def test_a_subclasss_term_counts_without_a_task(run):
-    class Mine(Planner):
-        def energy(self, drafts):
-            lack = [1 - value for value in commas(text.text for text in drafts.rows)]
-            return super().energy(drafts) | {"mine": drafts.z.new_tensor(lack)}
+def test_an_added_term_on_whole_drafts_counts_without_a_task(run):
+    def mine(planner, drafts):
+        return 1 - drafts.z.new_tensor(commas(map(run.tokenizer.decode, drafts.tokens)))
 
-    assert share(generate(Mine(run), PROMPTS[:4], 24, ban="zzz"), ",.*,") >= 0.75
-
-
-@pytest.mark.parametrize("settings", [*({"mode": mode} for mode in MODES), {"drafts": 1}])
-def test_patterns_hold_in_every_mode_beside_tasks_guardrails_and_bans(
-    run, football, no_numbers, settings
-):
-    planner = Planner(run, [football], [no_numbers], **settings)
-    patterns = ["[0-9]{2}/[0-9]{2}", r"[A-Z][a-z ]+\.", "(yes|no|日本)", r"(- [a-z ]+\n){2}"]
-    prompts = [{"prompt": "We saw the ", "match": each} for each in patterns] + ["", "We"]
-    *texts, first, second = generate(planner, prompts, 56, schema=SCHEMA, ban="the")
-    for pattern, text in zip(patterns, texts, strict=True):
-        assert re.fullmatch(pattern, text.text) and text.satisfied and "the" not in text.text
-    assert texts[0].finish_reason == "stop"
-    for text in (first, second):
-        jsonschema.validate(json.loads(text.text), SCHEMA)
-    assert "".join(stream(planner, "We", 56, schema=SCHEMA, ban="the", seed=5)) == second.text
-
-
-def test_a_task_steers_inside_a_pattern(run, football):
-    masked, steered = (
-        generate(Planner(run, tasks), PROMPTS[:18], 24, match=r"( [a-z]+){12}\.")
-        for tasks in ([], [football])
-    )
-    assert share(steered, FOOTBALL) > share(masked, FOOTBALL) + 0.2
-
-
-def test_a_pattern_holds_in_chat():
-    save_chat_model()
-    [text] = generate(Planner(trained(*TINY_FIT)), "hi", 12, chat=True, match="[a-z]+ [0-9]!")
-    assert re.fullmatch("[a-z]+ [0-9]!", text.text) and text.satisfied
-
-
-@pytest.mark.parametrize("options", [{"tokens": 3}, {"stop": "7"}, {"ban": "7"}])
-def test_a_text_that_cannot_match_says_so(run, capsys, options):
-    [text] = generate(Planner(run), "We", match="[0-6]{4}78", **options)
-    assert not text.satisfied and "do not match" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        (["--match", r"(a)\1"], "--match"),
-        (["--match", "("], "--match"),
-        (["--match", "a", "--require", "a"], "do not go with"),
-        (["--match", "a", "--schema", "good.json"], "either"),
-        (["--schema", "bad.json"], "--schema"),
-        (["--schema", "absent.json"], "absent.json"),
-    ],
-)
-def test_a_pattern_that_cannot_be_followed_is_refused_before_any_work(refusal, flags, cause):
-    Path("good.json").write_text(json.dumps(SCHEMA))
-    Path("bad.json").write_text(json.dumps({"type": "array", "uniqueItems": True}))
-    assert cause in refusal(plan, "--run", "nowhere", *flags)
+    planner = Planner(run, draft_terms=[*plan.DRAFT_TERMS, mine], drafts=8)
+    assert share(generate(planner, PROMPTS[:4], 24, ban="zzz"), ",.*,") >= 0.75

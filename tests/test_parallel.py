@@ -5,11 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import train
-from nanorudder import parallel
-from nanorudder.parallel import shared_sigreg as sigreg
+from nanorudder.speed import parallel
+from nanorudder.speed.parallel import shared_sigreg as sigreg
 
 AXES = torch.linspace(-1, 1, 8 * 32).view(8, 32).mul(40).sin()
 
@@ -19,28 +20,29 @@ def sigreg_and_gradient(rows):
     torch.manual_seed(0)
     z, layer = torch.rand(12, 3, 8), torch.nn.Linear(8, 8)
     randn, torch.randn = torch.randn, lambda *shape, **options: AXES
-    loss = parallel.synchronised(layer, lambda layer, z: sigreg(layer(z)))
-    value = loss(z[rows])
+    value = sigreg(layer(z[rows]))
     torch.randn = randn
     value.backward()
+    parallel.share_gradients([layer])
     return value.detach(), layer.weight.grad
 
 
 def in_each_process():
-    take_step, found = train.Training.take_step, {}
+    steps, found = train.Training.steps, {}
 
     def watched(training):
-        take_step(training)
+        yield from steps(training)
         found["weights"] = training.model.state_dict()
-        found["windows"] = training.next_windows()
+        found["windows"] = training.batch_at(1)[0]
         found["sigreg"] = sigreg_and_gradient(slice(parallel.rank(), None, 2))
         found["fresh directions"] = sigreg(torch.rand(6, 3, 8) + parallel.rank())
 
-    train.Training.take_step = watched
+    train.Training.steps = watched
     train.main()
     torch.save(found, f"rank{parallel.rank()}.pt")
 
 
+@pytest.mark.slow
 def test_two_processes_keep_identical_weights_and_share_one_sigreg(corpus):
     from conftest import ROOT, TOY
 

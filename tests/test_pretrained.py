@@ -11,14 +11,18 @@ import torch
 from conftest import TINY_FIT, save_random, save_tokenizer, script, trained
 
 import plan
+import runs
 import train
 from costs import learned
-from nanorudder import cli, pretrained
+from nanorudder import generate, open_run
 from nanorudder.bench import main as bench
-from nanorudder.runs import load_run, model_folder
-from nanorudder.text import InputError
-from nanorudder.writing import generate
+from nanorudder.models import hub as models
+from nanorudder.models import pretrained
+from nanorudder.models.loading import load_run
+from nanorudder.training import frozen
+from nanorudder.training.folders import model_folder
 from plan import Planner
+from runs import InputError
 from wm import WorldModel
 
 transformers = pytest.importorskip("transformers")
@@ -90,7 +94,7 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch, refusal):
 def test_a_predictor_that_is_worse_than_copying_gets_a_warning(monkeypatch, capsys):
     save_random()
     save_tokenizer()
-    monkeypatch.setattr(train, "RATE", 100)
+    monkeypatch.setattr(train, "RATE", 1)
     trained("--model", "model", "--states", 1000, "--steps", 10)
     assert "does not beat copying" in capsys.readouterr().err
 
@@ -100,7 +104,7 @@ def test_a_local_model_is_fitted_once_and_its_encoder_is_left_alone(monkeypatch,
     save_tokenizer()
     fitted = trained("--model", "model", "--states", 3000, "--steps", 100)
     assert "does not beat copying" not in capsys.readouterr().err
-    run = train.open_run(model="model", dtype="float32")
+    run = open_run(model="model", dtype="float32")
     assert run.identity == fitted.identity
     assert run.report["prediction_cosine"] > run.report["copy_cosine"]
     assert torch.equal(run.model.encoder.embedding, reference.model.embed_tokens.weight)
@@ -108,17 +112,17 @@ def test_a_local_model_is_fitted_once_and_its_encoder_is_left_alone(monkeypatch,
     [text] = generate(Planner(run, [learned(run, "football")]), ["We"], 4, ignore_eos=True)
     assert len(text.token_ids) == 4
     for hardware, dtype in ((True, torch.bfloat16), (False, torch.float32)):
-        monkeypatch.setattr(cli, "has_bfloat16", lambda device, has=hardware: has)
-        assert train.open_run(model="model").model.encoder.embedding.dtype == dtype
-    printed = call(bench, "--model", "model", "--quick", "speed")
-    times = json.loads(Path("out/bench/speed-quick.json").read_text())["rows"]
-    assert "transformers.generate" in printed and times["drift"]["mean KL, nats"] > 0
+        monkeypatch.setattr(runs, "has_bfloat16", lambda device, has=hardware: has)
+        assert open_run(model="model").model.encoder.embedding.dtype == dtype
+    monkeypatch.setattr("nanorudder.bench.speed.TOKENS", 4)
+    printed = call(bench, "--model", "model", "--most", 2, "speed")
+    assert "transformers, bfloat16" in printed and "| 1.00 |" in printed
 
 
 @pytest.mark.pretrained
 def test_logits_match_transformers_on_smollm2():
     reference = transformers.AutoModelForCausalLM.from_pretrained(SMOL).float()
-    assert_same_logits(pretrained.locate(SMOL), reference)
+    assert_same_logits(models.locate(SMOL), reference)
 
 
 @pytest.mark.pretrained
@@ -131,9 +135,21 @@ def test_the_main_job_steers_smollm2_and_the_bench_sees_it(tmp_path):
 
     run = load_run(model_folder(SMOL))
     assert run.report["prediction_cosine"] > run.report["copy_cosine"] + 0.1
-    script("bench.py", "--model", SMOL, "--quick", "--rows", "energy", cwd=tmp_path)
-    topics = json.loads(Path("out/bench/topics-quick.json").read_text())["rows"]
-    digits = json.loads(Path("out/bench/digits-quick.json").read_text())["rows"]
+    script(
+        "bench.py",
+        "--model",
+        SMOL,
+        "--most",
+        3,
+        "sense",
+        "digits",
+        "--rows",
+        "free",
+        "energy",
+        cwd=tmp_path,
+    )
+    topics = json.loads(Path("out/bench/sense.json").read_text())["rows"]
+    digits = json.loads(Path("out/bench/digits.json").read_text())["rows"]
     assert topics["energy"]["score"] > topics["free"]["score"] + 0.5
     assert digits["energy"]["score"] == 0 < digits["free"]["score"]
 
@@ -153,15 +169,15 @@ def test_model_takes_the_last_fit_and_notices_replaced_weights(monkeypatch):
     save_random()
     save_tokenizer()
     first, refit = (trained(*TINY_FIT) for _ in range(2))
-    assert train.open_run(model="model").identity == refit.identity != first.identity
+    assert open_run(model="model").identity == refit.identity != first.identity
     weights = Path("model/model.safetensors")
     stat = weights.stat()
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
     os.utime(weights, ns=(stat.st_atime_ns, stat.st_mtime_ns))  # as `cp -p` would leave it
     with pytest.raises(InputError, match="has changed"):
         load_run(refit.folder)
-    monkeypatch.setattr(train, "STATES", 500)
-    assert train.open_run(model="model").identity not in (first.identity, refit.identity)
+    monkeypatch.setattr(frozen, "STATES", 500)
+    assert open_run(model="model").identity not in (first.identity, refit.identity)
 
 
 def test_each_fault_of_a_folder_gets_its_own_message(refusal):
@@ -213,7 +229,7 @@ def test_a_download_that_is_forbidden_is_no_spelling_mistake(monkeypatch, status
 
     monkeypatch.setattr(hub, "snapshot_download", fail)
     with pytest.raises(InputError, match="access to 'some/model' was refused"):
-        pretrained.locate("some/model")
+        models.locate("some/model")
 
 
 @pytest.mark.parametrize("lost", ["model*", "model-00002*", "tokenizer.json", "*"])
@@ -227,11 +243,11 @@ def test_a_snapshot_that_has_lost_files_is_fetched_again(monkeypatch, lost):
         return shutil.copytree("model", snapshot, dirs_exist_ok=True)
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    origin = pretrained.origin("some/model", pretrained.locate("some/model"), [[0]])
-    assert pretrained.locate_again(origin, Path("run")) == snapshot and len(fetched) == 1
+    origin = models.origin("some/model", models.locate("some/model"), [[0]])
+    assert models.locate_again(origin, Path("run")) == snapshot and len(fetched) == 1
     for file in snapshot.glob(lost):
         file.unlink()
-    assert pretrained.locate_again(origin, Path("run")) == snapshot
+    assert models.locate_again(origin, Path("run")) == snapshot
     assert fetched[1:] == [("some/model", "abc")]
 
 

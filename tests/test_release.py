@@ -1,6 +1,5 @@
-"""The two promises to users of each release, whose own code makes the fixtures here."""
+"""Files of each stored format, which the code of its time makes here."""
 
-import importlib
 import json
 import shutil
 import subprocess
@@ -13,7 +12,11 @@ from conftest import ROOT, TOY, trained
 
 import plan
 from nanorudder import Planner, generate, learned, open_run
+from nanorudder.writing.samples import residual_energy
+from nce_train import open_residual
 
+pytestmark = pytest.mark.slow
+HINDI = "कमी किताबें"
 FORMATS = {"8acc4a3": 1, "1c1f834": 2}
 MAKE = """
 import json, shutil, sys, nce_train, train  # in the second release, this sets up the old names
@@ -39,43 +42,10 @@ plain = [flag for flag in flags if flag != "--sigreg-z"]
 train.train([*plain, "--out", "staged", "--wm", "0", "--afterwards"])
 shutil.copytree("staged", "staged-longer")
 train.train(["--resume", "--steps", "13", "--out", "staged-longer"])
+found.append(run.tokenizer.encode("कमी किताबें"))
+variant = Planner(train.open_run("variant"), mode="free")
+found.append(generate(variant, ["We"], 12, ignore_eos=True)[0].token_ids)
 print(json.dumps(found))
-"""
-PROGRAM = """
-from pretrained import load_encoder
-from continuation import generate
-from costs import Cost, heading, learned
-from plan import Planner
-from train import open_run
-
-run = open_run("run", None, "cpu", "float32")
-mine = Cost("mine", lambda z: z[..., 0], None, 0.5, 0.3)
-tasks = [learned(run, "cooking", 0, False), heading(run, "A storm."), mine]
-planner = Planner(run, tasks, [], "energy", 0.1, 0.8, 2, 4, "gradient", True, True, True, 0, 0.7)
-assert Planner(run).horizon + 1 == Planner.horizon + 1 == 4
-seen = []
-options = dict(seed=1, stop=["zz"], ban=["q"], ignore_eos=True, watch=seen.append)
-[text] = generate(planner, ["We"], tokens=5, **options)
-assert len(text.token_ids) == len(text.steps) == len(seen) == 5 and text.record()["surprise"] > 0
-assert seen[0].texts[0].settled() == text.text and text.mean("planned") == 1
-"""
-
-
-SECOND_PROGRAM = """
-from nanorudder import Cost, Planner, generate, heading, learned, open_run, stream
-from nanorudder.text import InputError
-
-run, seen = open_run("run"), []
-long = Cost("long", actions=[len(piece) > 2 for piece in run.pieces])
-tasks = [learned(run, ["We sang.", "A song."], weight=2), heading(run, "A storm.")]
-planner = Planner(run, tasks, [long], drafts=3, residual="none")
-options = dict(require="a", end_with=".", stop="zz", ban="q", heal=False, chat=False, system=None)
-[text] = generate(planner, {"prompt": "We"}, 9, watch=lambda s: seen.append(s.texts[0]), **options)
-assert seen[0] is text and text.satisfied and 0 <= text.guarded["long"] <= 1
-assert "".join(stream(planner, "We", 9, **options)) == text.text
-assert list(text.energy) == "task guardrail implausibility echo dead_end residual".split()
-assert set(text.steps[0]) == {"planned", "cost", "surprise", "predicted_energy", "guarded long"}
-assert Planner(run, horizon=3).drafts == 1 and issubclass(InputError, ValueError)
 """
 
 
@@ -86,11 +56,13 @@ def made(request, tmp_path_factory):
     if archive.returncode:
         pytest.skip("needs the repository's history")
     subprocess.run(["tar", "-x"], cwd=code, input=archive.stdout, check=True)
-    (code / "make.py").write_text(MAKE)
+    (code / "make.py").write_text(MAKE, encoding="utf-8")
     (home / "corpus/.hidden").mkdir(parents=True)  # each of these is read differently today
     prose = (ROOT / "data/sample/home.jsonl").read_text()[:9000].replace(". ", ".\n\n")
+    prose += f"<|endoftext|>{HINDI} " * 30
     for name in ("a.txt", ".hidden/b.txt", "c.json"):
-        (home / "corpus" / name).write_text(prose)
+        (home / "corpus" / name).write_text(prose, encoding="utf-8")
+    (home / "corpus/d.csv").write_text("id;text\n1;Skipped.")
     if FORMATS[request.param] > 1:
         (home / "corpus/c.json").unlink()
     done = subprocess.run([sys.executable, code / "make.py", *TOY], cwd=home, capture_output=True)
@@ -106,54 +78,60 @@ def stored(made, tmp_path):
 
 
 def test_its_run_head_and_residual_energy_give_the_same_numbers(stored, call):
-    from nanorudder.resampling import load_residual, residual_energy
-
-    (tokens, closeness, energy), run = stored, open_run("run")
+    (tokens, closeness, energy, *_), run = stored, open_run("run")
     [text] = generate(Planner(run, mode="free"), ["We"], 12, ignore_eos=True, heal=False)
     assert text.token_ids == tokens
     found = learned(run, "head.pt").closeness(run.model.state(run.read("A song.")))
     assert found.tolist() == pytest.approx(closeness, abs=1e-3)
-    assert residual_energy(run, load_residual(run), text) == pytest.approx(energy, abs=1e-3)
+    assert residual_energy(open_residual(run), text) == pytest.approx(energy, abs=1e-3)
     flags = ["--task", "head.pt", "--prompt", "We", "--tokens", 8, "--samples", 2, "--json"]
     assert json.loads(call(plan, "--run", "run", *flags))["energy"]["residual"] != 0
 
 
 @pytest.mark.parametrize("cache", ["kept", "gone"])
-def test_its_run_resumes_with_its_own_loss_and_corpus(stored, made, cache):
+def test_its_run_resumes_on_the_corpus_as_it_read_it(stored, made, cache):
     if cache == "gone":
         shutil.rmtree("out/corpora")
+    before = open_run("run")
     trained("--resume", "--steps", 14, "--out", "run")
     ours, theirs = trained("--resume", "--steps", 16, "--out", "run"), open_run("longer")
-    for a, b in zip(ours.model.parameters(), theirs.model.parameters(), strict=True):
-        torch.testing.assert_close(a, b, atol=1e-4, rtol=0)
-    assert torch.equal(ours.model.state.weight, torch.eye(32)) == (made[2] > 1)  # 1 learns the map
+    assert ours.tokenizer.encode(HINDI) == before.tokenizer.encode(HINDI) == stored[3]
+    assert ours.report["perplexity"] == pytest.approx(theirs.report["perplexity"], rel=0.05)
+    if made[2] > 1:  # format 1 had another loss
+        for a, b in zip(ours.model.parameters(), theirs.model.parameters(), strict=True):
+            torch.testing.assert_close(a, b, atol=1e-4, rtol=0)
 
 
-def test_its_second_stage_resumes_with_its_own_fit(stored):
+def test_its_predictor_is_still_right_after_a_resume_whatever_map_to_z_it_learned(stored, made):
+    if made[2] == 1:  # twelve steps leave the map near the identity, so move it far from there
+        saved = torch.load("run/run.pt")
+        for weights in (saved["training"]["weights"], saved["training"]["average"]):
+            weights["state.weight"] = weights["state.weight"].roll(1, 1)
+        torch.save(saved, "run/run.pt")
+    report = trained("--resume", "--steps", 150, "--out", "run").report
+    assert report["prediction_cosine"] > report["copy_cosine"] + 0.1
+    assert report["imagined_perplexity"] < 1.3 * report["perplexity"]
+
+
+def test_its_second_stage_resumes(stored, made):
     ours, theirs = trained("--resume", "--steps", 13, "--out", "staged"), open_run("staged-longer")
-    for a, b in zip(ours.model.parameters(), theirs.model.parameters(), strict=True):
-        torch.testing.assert_close(a, b, atol=5e-3, rtol=0)
+    for a, b in zip(
+        ours.model.encoder.parameters(), theirs.model.encoder.parameters(), strict=True
+    ):
+        torch.testing.assert_close(a, b, atol=1e-4, rtol=0)
+    assert ours.imagines and ours.report["prediction_cosine"] > ours.report["copy_cosine"]
 
 
-def test_its_variant_opens_plans_and_resumes(stored, call):
-    assert call(plan, "--run", "variant", "--subgoal", "--rudder", "--prompt", "We", "--tokens", 2)
-    assert trained("--resume", "--steps", 13, "--out", "variant").model.zeta
-
-
-@pytest.mark.parametrize("program", [PROGRAM, SECOND_PROGRAM], ids=FORMATS)
-def test_a_program_for_its_interface_runs(stored, program):
-    Path("program.py").write_text(f"import sys; sys.path.insert(0, r'{ROOT}')\n{program}")
-    done = subprocess.run([sys.executable, "program.py"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-
-
-def test_each_module_of_the_first_release_still_imports():
-    listed = subprocess.run(
-        ["git", "ls-tree", "--name-only", "8acc4a3"], cwd=ROOT, stdout=subprocess.PIPE
-    )
-    if listed.returncode:
-        pytest.skip("needs the repository's history")
-    names = {name[:-3] for name in listed.stdout.decode().split() if name.endswith(".py")}
-    assert len(names) > 20
-    for name in names - {"tables"}:  # which is PyTables' name
-        assert Path(importlib.import_module(name).__file__).is_relative_to(ROOT), name
+def test_its_variant_has_every_weight_and_plans_and_resumes(stored, call):
+    run, saved = open_run("variant"), torch.load("variant/run.pt")["weights"]
+    ours = run.model.state_dict()
+    assert len(ours) == len(saved) and any(name.startswith("zeta") for name in saved)
+    assert all(torch.equal(ours[n.replace(".back", ".inverse")], w) for n, w in saved.items())
+    assert generate(Planner(run), "We", 12, ignore_eos=True, heal=False)[0].token_ids == stored[4]
+    flags = ["--run", "variant", "--task", "head", "--subgoal", "--rudder", "--json", "--tokens", 2]
+    Path("head").write_text("A song.")
+    assert json.loads(call(plan, *flags))["energy"]["subgoal"] > 0
+    resumed = trained("--resume", "--steps", 13, "--out", "variant").model
+    for part in ("zeta", "level2"):
+        pairs = zip(*(getattr(m, part).parameters() for m in (resumed, run.model)), strict=True)
+        assert 0 < max((a - b).abs().max() for a, b in pairs) < 0.02

@@ -1,6 +1,5 @@
 """The scripts as users run them: from a clone, and installed."""
 
-import ast
 import json
 import os
 import re
@@ -8,13 +7,11 @@ import shlex
 import shutil
 import subprocess
 import sys
-from graphlib import TopologicalSorter
 
 import pytest
 from conftest import ROOT, TOY, script
 
-SCRIPTS = {"wm.py", "train.py", "costs.py", "plan.py", "nce_train.py"}
-FORWARDERS = {"bench.py", "continuation.py", "pretrained.py"}
+SCRIPTS = {"wm", "train", "costs", "plan", "nce_train", "runs", "bpe", "bench"}
 FOLDERS = {"nanorudder", "bin", "__pycache__"}
 
 
@@ -26,7 +23,7 @@ def test_plan_uses_the_latest_run_and_shows_free_beside_steered_text(home):
 
 
 def test_costs_judges_the_json_of_plan(home, tmp_path):
-    written = script("plan.py", "--prompt", "We", "--json", cwd=home).stdout
+    written = script("plan.py", "--task", "football", "--prompt", "We", "--json", cwd=home).stdout
     contract = "prompt text token_ids seconds planned_fraction surprise predicted_energy"
     contract += " satisfied energy guarded finish_reason"
     assert list(json.loads(written)) == contract.split()
@@ -66,6 +63,7 @@ def test_each_help_gives_defaults_and_an_example(name, call, capsys):
     assert f"python {name}.py --" in shown and "(default: 0)" in shown
 
 
+@pytest.mark.slow
 def test_the_wheel_works_from_any_directory_and_installs_no_data_package(run, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     skip = shutil.ignore_patterns(".*", "out", "build", "*.egg-info", "bbc.jsonl")
@@ -73,47 +71,13 @@ def test_the_wheel_works_from_any_directory_and_installs_no_data_package(run, tm
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--quiet"]
     pip = [sys.executable, "-m", "pip", "install", *offline, "--target", site, source]
     subprocess.run(pip, check=True)
-    assert {path.name for path in site.glob("*.py")} == SCRIPTS | FORWARDERS
+    assert {path.stem for path in site.glob("*.py")} == SCRIPTS
     assert {path.name for path in site.iterdir() if "." not in path.name} <= FOLDERS
     data = [path.relative_to(source / "data") for path in (source / "data").rglob("*.[tj][xs]*")]
     assert len(data) > 50 and all((site / "nanorudder/data" / path).exists() for path in data)
     shutil.rmtree(source)
 
-    def installed(code):
-        """With the folder as a site directory, so that its .pth file is read, and no checkout."""
-        start = f"import site, sys; sys.path.insert(1, r'{site}'); site.addsitedir(r'{site}')"
-        done = subprocess.run([sys.executable, "-c", f"{start}\n{code}"], capture_output=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout.decode().split()
-
-    (tmp_path / "text.py").write_text("mine = 'mine'")
-    code = "import runs, text, nanorudder; print(runs.__file__, text.mine, nanorudder.text.DATA)"
-    assert installed(code) == [f"{site}/nanorudder/runs.py", "mine", f"{site}/nanorudder/data"]
-    code = f"sys.path.insert(0, r'{ROOT}'); import nanorudder; print(nanorudder.__file__)"
-    assert installed(code) == [f"{ROOT}/nanorudder/__init__.py"]  # a checkout uses its own copy
     command = [site / "bin" / "rudder-plan", "--run", run.folder, "--prompt", "We"]
+    command += ["--task", "cooking", "--ban", "z"]
     env = os.environ | {"PYTHONPATH": str(site)}
     assert subprocess.run(command, env=env, check=True, capture_output=True).stdout[:2] == b"We"
-
-
-def imports(path):
-    """The project's modules that a file imports, also inside its functions."""
-    names = []
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            names += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
-    return {name for name in names if (ROOT / f"{name.replace('.', '/')}.py").exists()}
-
-
-def test_the_scripts_are_short_and_imports_point_one_way():
-    assert {path.name for path in ROOT.glob("*.py")} == SCRIPTS | FORWARDERS
-    for name in SCRIPTS:
-        assert len((ROOT / name).read_text().splitlines()) <= (550 if name == "plan.py" else 400)
-    files = [*ROOT.glob("*.py"), *ROOT.glob("nanorudder/**/*.py")]
-    graph = {".".join(f.relative_to(ROOT).with_suffix("").parts): imports(f) for f in files}
-    graph["nanorudder.runs"].remove("train")  # the one exception: `open_run` makes a missing run
-    TopologicalSorter(graph).prepare()  # raises on a circle
-    assert not graph["wm"] and "costs" in graph["plan"]
-    assert {name for name, used in graph.items() if "train" in used} == {"nanorudder.bench.maps"}

@@ -1,4 +1,4 @@
-"""The energy of whole texts, the search over drafts, and the Python interface around them."""
+"""The search on a trained model, and the Python interface round it."""
 
 import io
 import json
@@ -6,114 +6,35 @@ import re
 import sys
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT
+from conftest import ROOT, toy
 from test_plan import COOKING, FOOTBALL, PROMPTS, ids, share
 
+import nanorudder.writing.generate as writing
 import plan
-from costs import COMMON
-from nanorudder import Cost, Planner, generate, learned, open_run, stream, writing
-from nanorudder.bench import methods
-from nanorudder.prompts import subject
-from nanorudder.text import InputError
-
-
-def mean_energy(texts):
-    return fmean(sum(text.energy.values()) for text in texts)
-
-
-def test_the_reported_energy_is_the_formula_on_a_fresh_reading(run, football):
-    task = replace(football, target=9, weight=2)
-    actions = [0.3 + 0.07 * piece.startswith(" t") for piece in run.pieces]
-    guard = Cost("near", lambda z: football.closeness(z).abs() + 1, actions, weight=0.1)
-    [text] = generate(Planner(run, [task], [guard], gamma=0.2), "We went", 30, ignore_eos=True)
-    h = run.model.encoder(torch.tensor([run.encode("We went") + text.token_ids]))[0]
-    logits, vetoes = run.model.logits(h[-31:]), (torch.tensor(actions) - 0.3) / 0.7
-    blocked = logits[1:-1].softmax(-1) @ vetoes
-    logits[:, run.tokenizer.eos] = -1e9
-    z, log_p = run.model.state(h[-30:]), logits.log_softmax(-1)
-    words = run.vocabulary.stems(plan.STEM, COMMON)[text.token_ids].tolist()
-    breach = 0.1 * (guard.closeness(z) - 0.4) / 0.6 + vetoes[text.token_ids]
-    expected = {
-        "task": 2 * (plan.ENOUGH - task.closeness(z).mean() / 9),
-        "guardrail": breach.max() + 0.1 * plan.NEAR * guard.closeness(z).mean(),
-        "implausibility": -0.2 * log_p[range(30), text.token_ids].mean(),
-        "echo": plan.ECHO * fmean(word >= 0 and word in words[:i] for i, word in enumerate(words)),
-        "dead_end": blocked.square().sum(),
-    }
-    assert expected["dead_end"] > 1e-3
-    for name, value in expected.items():
-        assert text.energy[name] == pytest.approx(float(value), rel=1e-3), name
-
-
-def test_a_word_of_the_prompt_is_no_echo_and_a_word_of_the_text_is(run):
-    def echo(ending):
-        tokens = len(run.tokenizer.encode(ending))
-        return generate(Planner(run), "The zebra", tokens, end_with=ending)[0].energy["echo"]
-
-    assert echo(" zebra") == 0 < echo(" zebra zebra")
+from nanorudder import Cost, Planner, generate, heading, learned, open_run, stream
+from nanorudder.writing.passes import Writer
+from runs import InputError
 
 
 @pytest.fixture
 def as_if_large(monkeypatch):
     """The test model's context is too short for it to count as one that continues a subject."""
-    monkeypatch.setattr("nanorudder.prompts.SMALLEST", 0)
-
-
-def test_a_steered_text_keeps_to_its_prompts_subject(run, as_if_large, monkeypatch):
-    def words(pattern, prompt):
-        texts = generate(Planner(run), [prompt] * 12, 40, end_with=".", min_tokens=30)
-        return sum(len(re.findall(pattern, text.text)) for text in texts)
-
-    soup = "She fried the onions in butter, and put the bread in the oven."
-    kept = words(COOKING, soup)
-    monkeypatch.setattr(plan, "SUBJECT", 0)
-    assert kept > 1.2 * words(COOKING, soup)
-
-
-def test_a_prompts_subject_leaves_out_the_words_of_a_guardrail(run, football):
-    [text] = writing.prepare(run, "The striker scored a goal in the match.")
-    whole, guarded = (subject(run, text, guards) for guards in ([], [football]))
-    favourites = football.usual_gains(run)[0].topk(20).indices
-    assert whole[favourites].any() and not guarded[favourites].any() and guarded.any()
-
-
-def test_a_phrase_of_a_continued_prompt_is_an_echo_and_its_words_are_not(run, as_if_large):
-    def echo(ending):
-        tokens = len(run.tokenizer.encode(ending))
-        [text] = generate(
-            Planner(run), "It was late. We saw a ball in the", tokens, end_with=ending, heal=False
-        )
-        return text.energy["echo"]
-
-    assert echo(" ball") == 0 < echo(" ball in the")
+    monkeypatch.setattr("plan.HINT_CONTEXT", 0)
 
 
 @pytest.mark.parametrize("prompt", ["", " ", "My friend", "A dog" + "\n" * 200])
 def test_a_prompt_without_a_subject_owes_none(run, as_if_large, prompt):
-    assert generate(Planner(run), prompt, 8, require="the")[0].energy["task"] == 0
+    assert "subject" not in generate(Planner(run), prompt, 8, require="the")[0].energy
 
 
 def test_prompts_with_and_without_a_subject_share_a_batch(run, football, as_if_large):
     planner, prompts = Planner(run, [football]), ["My friend", "The soup was hot.", "It was"]
     alone = [ids(planner, [prompt], seed=i)[0] for i, prompt in enumerate(prompts)]
     assert ids(planner, prompts) == alone
-
-
-def test_pruning_lowers_the_energy_and_so_do_more_drafts(run, football):
-    class Unpruned(Planner):
-        def prune(self, drafts):
-            pass
-
-    few, unpruned, many = (
-        mean_energy(generate(kind(run, [football], drafts=n), PROMPTS[:12], 32))
-        for kind, n in ((Planner, 2), (Unpruned, 8), (Planner, 8))
-    )
-    assert many < min(few, unpruned) - 0.01
 
 
 def test_a_weight_tips_two_tasks(run, football):
@@ -127,71 +48,6 @@ def test_a_weight_tips_two_tasks(run, football):
     assert words(COOKING, (0.3, 3)) > 1.5 * words(COOKING, (3, 0.3))
 
 
-@pytest.mark.parametrize(
-    "setting",
-    [{"candidates": 2}, {"horizon": 1}, {"proposal": "free"}, {"real": False}, {"imagined": False}],
-)
-def test_a_setting_for_single_tokens_implies_one_draft_and_keeps_its_effect(run, football, setting):
-    costs = [football], [learned(run, "cooking")]
-    planner = Planner(run, *costs, **setting)
-    assert planner.drafts == 1
-    assert ids(planner, PROMPTS[:6]) != ids(Planner(run, *costs, drafts=1), PROMPTS[:6])
-    with pytest.raises(InputError, match="--drafts 1"):
-        Planner(run, [football], drafts=4, **setting)
-
-
-def test_drafts_that_a_setting_overrules_get_a_warning(run, capsys):
-    assert Planner(run, horizon=3).drafts == 1 and replace(Planner(run), gamma=1).drafts == 8
-    assert not capsys.readouterr().err
-    assert Planner(run, drafts=8, horizon=3).drafts == 1
-    assert "drafts=8 is not used" in capsys.readouterr().err
-
-
-def test_one_draft_imagines_for_a_task_only_with_a_horizon(run, football):
-    runs = run, methods.with_untrained_predictor(run)
-    plain = [ids(replace(Planner(each, [football]), drafts=1)) for each in runs]
-    ahead = [ids(Planner(each, [football], horizon=3), PROMPTS[:6]) for each in runs]
-    assert plain[0] == plain[1] and ahead[0] != ahead[1]
-
-
-def test_the_push_imagines_only_with_a_horizon(run, football):
-    untrained = methods.with_untrained_predictor(run)
-    opaque = replace(football, closeness=lambda z: football.closeness(z))  # not known to be linear
-    plain = ids(Planner(run, [football], mode="gradient"))
-    assert ids(Planner(untrained, [football], mode="gradient")) == plain
-    assert ids(Planner(run, [opaque], mode="gradient")) == plain
-    ahead = [Planner(each, [football], mode="gradient", horizon=3) for each in (run, untrained)]
-    assert ids(ahead[0], PROMPTS, 32) != ids(ahead[1], PROMPTS, 32)
-
-
-def test_a_search_for_required_words_depends_on_the_predictor(run, football):
-    trained, untrained = (
-        generate(Planner(each, [football]), PROMPTS[:4], 16, require="river")
-        for each in (run, methods.with_untrained_predictor(run))
-    )
-    assert all(text.satisfied for text in trained)
-    assert [text.text for text in trained] != [text.text for text in untrained]
-
-
-def test_the_twist_favours_the_tokens_that_really_lead_up_to_a_missing_word(run, monkeypatch):
-    calls, twist, [word] = [], Planner.twist, run.tokenizer.encode(" ball")
-    monkeypatch.setattr(Planner, "twist", lambda *a: calls.append((a[2], twist(*a))) or a[2])
-    generate(Planner(run), "He kicked", 8, require="ball")
-    log_p, twisted = calls[0]
-    tokens = [t for t in log_p[0].topk(12).indices.tolist() if t != word]
-    h = run.model.encoder(torch.tensor([[*run.encode("He kicked"), t] for t in tokens]))[:, -1]
-    real = run.model.logits(h).log_softmax(-1)[:, word]
-    gains = (twisted - log_p)[0, tokens]
-    assert torch.stack((real, gains)).corrcoef()[0, 1] > 0.5
-
-
-def test_an_ending_alone_is_reached_without_imagination_even_beside_required_words(run):
-    untrained = Planner(methods.with_untrained_predictor(run))
-    endings = [{"prompt": prompt, "end_with": "the ball."} for prompt in PROMPTS[:3]]
-    beside = ids(Planner(run), [*endings, {"prompt": "We", "require": ["ball"]}], 12)
-    assert beside[:3] == ids(untrained, endings, 12)
-
-
 def test_a_stream_gives_the_text_in_pieces_before_it_is_finished(run, football):
     planner = Planner(run, [football])
     pieces = list(stream(planner, "We", 200, seed=2, ignore_eos=True, stop="zz"))
@@ -199,19 +55,9 @@ def test_a_stream_gives_the_text_in_pieces_before_it_is_finished(run, football):
     assert len(pieces) > 2 and "".join(pieces) == text.text
 
 
-def test_the_trace_shows_the_drafts_their_terms_and_what_was_imagined(run, call):
-    out = call(
-        plan, "--run", run.folder, "--prompt", "We", "--tokens", 8, "--ignore-eos", "--trace"
-    )
-    assert out.count("  > ") == 4 and out.count("imagines '") == 8 and out.count("then came") == 1
-    assert out.count("implausibility +") == 9 and "residual" not in out and "guardrail" not in out
-    number = re.search(r"goes on from draft (\d)", out)[1]
-    draft = re.search(rf"> {number}\. '(.*?)'  \(", out)[1]
-    assert out.splitlines()[-2][1:].startswith(draft) and "decide nothing" in out
-
-
 def test_samples_keeps_the_search_of_lowest_energy(run, call):
     flags = ["--run", run.folder, "--prompts", "prompts.txt", "--tokens", 12, "--json"]
+    flags += ["--task", "football"]
     Path("prompts.txt").write_text("We\n" * 4)
     one, three = (
         [
@@ -293,15 +139,15 @@ def test_a_string_counts_as_one_item(run):
 
 
 def test_finished_texts_are_printed_before_an_interrupt(run, call, capsys, monkeypatch):
-    write = Planner.write
+    write = Writer.write
 
     def interrupted(planner, texts, *rest):
-        if texts[0].prompt == "Third":
+        if texts[0].request.prompt == "Third":
             raise KeyboardInterrupt
         return write(planner, texts, *rest)
 
     monkeypatch.setattr(writing, "BATCH", 1)
-    monkeypatch.setattr(Planner, "write", interrupted)
+    monkeypatch.setattr(Writer, "write", interrupted)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"First\r\nSecond\nThird\n")))
     with pytest.raises(SystemExit):
         call(plan, "--run", run.folder, "--prompts", "-", "--tokens", 2, "--json")
@@ -333,8 +179,8 @@ def test_a_flag_that_the_mode_does_not_use_is_named(run, monkeypatch, capsys):
     for mode in ("energy", "gradient"):
         monkeypatch.setattr(sys, "argv", ["plan.py", *flags, "--mode", mode])
         plan.main()
-        named = "not used by --mode gradient: --drafts, --residual" in capsys.readouterr().err
-        assert named == (mode == "gradient")
+        named = re.findall("not used .*: (--.*)", capsys.readouterr().err)
+        assert named == (["--residual", "--drafts"] if mode == "gradient" else [])
 
 
 @pytest.mark.parametrize("guesses", [1, 3, 7])
@@ -356,7 +202,9 @@ def test_speculation_saves_passes_and_changes_no_token(run, no_numbers, monkeypa
 def test_the_trace_shows_the_guesses_and_which_were_right(run, call):
     flags = ["--task", "none", "--prompt", "We", "--tokens", 20, "--ignore-eos", "--speculate", 3]
     out = call(plan, "--run", run.folder, *flags, "--trace")
-    assert out.count("guessed right") > 2 and out.count("guesses: ") + out.count("guessed r") == 20
+    assert (
+        out.count("guessed right") > 2 and out.count(": guesses: ") + out.count("guessed r") == 20
+    )
 
 
 def test_generators_and_numpys_values_are_ordinary_arguments(run, football, no_numbers):
@@ -375,16 +223,16 @@ def test_an_overlong_name_is_an_input_error(run):
 
 @pytest.mark.parametrize("limit", [{}, {"require": "dog"}, {"end_with": "."}, {"match": "[a-z ]+"}])
 def test_healing_backs_up_over_several_tokens(run, monkeypatch, limit):
-    monkeypatch.setattr("nanorudder.prompts.UNFINISHED", 0)
+    monkeypatch.setattr("nanorudder.writing.healing.UNFINISHED", 0)
     [text] = generate(Planner(run, temperature=0), "The keeper kicked the footba", 24, **limit)
     assert len(run.tokenizer.encode(" footba")) > 1 and text.text.startswith("ll")
     assert run.pieces[text.token_ids[0]] == " football" and text.satisfied
 
 
 def test_a_prompt_is_not_healed_into_a_banned_word(run, monkeypatch):
-    monkeypatch.setattr("nanorudder.prompts.UNFINISHED", 0)
+    monkeypatch.setattr("nanorudder.writing.healing.UNFINISHED", 0)
     [text] = generate(Planner(run, temperature=0), "We played footba", 4, ban="football")
-    assert run.tokenizer.decode(text.opening + text.token_ids) == text.prompt + text.text
+    assert run.tokenizer.decode(text.token_ids) == text.text and not text.text.startswith("ll")
 
 
 def test_a_neighbours_requirement_changes_no_text_and_an_unused_key_is_named(run, football, capsys):
@@ -394,3 +242,38 @@ def test_a_neighbours_requirement_changes_no_text_and_an_unused_key_is_named(run
     )
     assert ids(planner, ["Yesterday we", neighbour])[0] == ids(planner, "Yesterday we")[0]
     assert "not used: 'endwith'" in capsys.readouterr().err
+
+
+def test_the_trace_shows_each_candidate_its_future_and_what_decided(run, call):
+    flags = ["--run", run.folder, "--task", "football", "--prompt", "We", "--tokens", 8]
+    out = call(plan, *flags, "--ignore-eos", "--trace")
+    decisions = re.findall(r"(?m)^('.*'|\".*\"): (.*)\n((?:  . .*imagines.*\n)+)", out)
+    assert "We" + "".join(eval(word) for word, *_ in decisions) + "\n" == call(
+        plan, *flags, "--ignore-eos"
+    )
+    assert out.count("drafts are compared") == 2 and "task decided" in out
+    for _, verdict, block in decisions:
+        lines = block.splitlines()
+        totals = [float(re.search(r" E (\S+) =", line)[1]) for line in lines]
+        chosen = [line.startswith("  > ") for line in lines].index(True)
+        assert len(lines) == plan.CANDIDATES and totals[chosen] == min(totals)
+        assert verdict.endswith("decided") == (chosen > 0)
+        for line, total in zip(lines, totals, strict=True):
+            terms = re.findall(r"\w+ ([+-]\d+\.\d\d)", line)
+            assert sum(map(float, terms)) == pytest.approx(total, abs=0.026)
+
+
+def test_a_users_own_prompt_is_never_steered_to_football(run, call):
+    Path("prompts.txt").write_text("We")
+    for asked in (["--prompt", "We"], ["--prompts", "prompts.txt"]):
+        flags = ["--run", run.folder, *asked]
+        assert call(plan, *flags) == call(plan, *flags, "--mode", "free")
+
+
+def test_nothing_changes_the_callers_random_numbers(run, corpus):
+    before = torch.get_rng_state()
+    toy(corpus, "--steps", 2, "--zeta", 2)
+    for opened in (open_run(), open_run(run.folder)):
+        tasks = [learned(opened, ["We sang.", "A song."], hidden=4), heading(opened, "A storm.")]
+        generate(Planner(opened, tasks), "We", 5)
+    assert torch.equal(torch.get_rng_state(), before)

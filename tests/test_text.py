@@ -3,18 +3,27 @@ import hashlib
 import importlib.util
 import json
 import random
+import re
 import unicodedata
 import zipfile
 from collections import Counter
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
 from conftest import ROOT
 
-from nanorudder.bpe import BPE, WORD, learn_merges
-from nanorudder.text import DATA, InputError, read_corpus, read_examples, read_prompts
+import costs
+import train
+from bpe import BPE, learn_merges, word_pattern
+from nanorudder.files.prompts import read_prompts
+from nanorudder.files.tables import FORMATS
+from runs import DATA, InputError
 
+WORDS = word_pattern()
+read_corpus = partial(train.read_corpus, formats=FORMATS)
+read_examples = partial(costs.read_examples, formats=FORMATS)
 CLEAN = "The café is open.\nA second line.\n---\nNot this one.\n"
 SAVED_AS = {
     "bom": "\ufeff" + CLEAN,
@@ -62,7 +71,7 @@ def test_a_bad_corpus_is_refused_by_name(tmp_path, content, message):
 
 
 def test_the_tokenizer_round_trips_any_text():
-    tokenizer = BPE(learn_merges("the cat sat on the mat, café 日本語 " * 3, 400))
+    tokenizer = BPE(learn_merges("the cat sat on the mat, café 日本語 " * 3, 400, WORDS), WORDS)
     rng = random.Random(0)
     for _ in range(300):
         pieces = [*"the cat_\n\t\r\x00 09é\u0301日本😀²\u00a0", chr(rng.randrange(0xD800))]
@@ -71,7 +80,7 @@ def test_the_tokenizer_round_trips_any_text():
 
 
 def test_the_tokenizer_merges_words_but_not_digits():
-    tokenizer = BPE(learn_merges("in summer 1910 " * 5, 400))
+    tokenizer = BPE(learn_merges("in summer 1910 " * 5, 400, WORDS), WORDS)
     pieces = [tokenizer.decode([token]) for token in tokenizer.encode("in summer 1910")]
     assert pieces == ["in", " summer", " ", "1", "9", "1", "0"]
 
@@ -120,7 +129,7 @@ def test_a_table_that_does_not_parse_is_refused_and_a_bare_quote_in_tsv_is_text(
     for content, message in {
         "id,body\n1,a": 'needs a "text" field',
         "text,Text\na,b": 'more than one "text" column',
-        "text\na, b": "line 2: more cells",
+        "id,text\n1,a, b": "line 2: more cells",
         'text\n"never closed\nb': "line 3",
     }.items():
         (tmp_path / "a.csv").write_text(content)
@@ -135,9 +144,10 @@ def written(name, content):
     return Path(name)
 
 
-@pytest.mark.parametrize("delimiter", [",", "\t"])
-def test_whatever_the_csv_module_writes_is_read_back(delimiter):
-    rng, path = random.Random(0), Path("a.csv" if delimiter == "," else "a.tsv")
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+def test_whatever_the_csv_module_writes_is_read_back(delimiter, name):
+    rng, path = random.Random(0), Path(name)
     pieces = ["a", "b c", '"', '\n"', '"\nd', '\t"', ",", ";"]
     for _ in range(200):
         documents = ["".join(["x", *rng.choices(pieces, k=4)]) for _ in range(3)]
@@ -149,10 +159,6 @@ def test_whatever_the_csv_module_writes_is_read_back(delimiter):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.csv", "prompt;require\nWell, we;cat", "semicolons"),
-        ("a.csv", '"id";"Prompt"\n1;"We"', "semicolons"),
-        ("a.csv", "prompt\trequire\nWe\tcat", "needs commas"),
-        ("a.tsv", "prompt,require\nWe,cat", "tsv file tabs"),
         ("a.csv", "Autumn list\n\nprompt,require\nWe,cat", "title"),
         ("a.csv", "Autumn list,\nprompt,require\nWe,cat", "title"),
         ("a.tsv", "Autumn list\nprompt\nWe", "title"),
@@ -232,7 +238,7 @@ def test_a_folder_says_what_it_read_and_skipped(tmp_path):
     for name, content in (files | {"e.jsonl": '{"text": ""}\n"two"'}).items():
         (tmp_path / name).write_text(content)
     said = []
-    assert read_corpus(tmp_path, said.append) == ["one", "two"]
+    assert read_corpus(tmp_path, tell=said.append) == ["one", "two"]
     assert "2 documents from 2 files; skipped 1 empty documents and 3 files" in said[-1]
     assert read_corpus(tmp_path / "c.pdf") == ["x"]  # named directly, it is plain text
 
@@ -253,7 +259,7 @@ def test_a_dividing_line_with_words_on_it_is_refused(tmp_path, line):
 def test_the_tokenizer_equals_the_textbooks_slow_one():
     rng = random.Random(0)
     text = "".join(rng.choices("aaab 日本語\n", k=3000))
-    words, merges = [list(word.encode()) for word in WORD.findall(text)], []
+    words, merges = [list(word.encode()) for word in re.findall(WORDS, text)], []
     for token in range(257, 340):
         counts = Counter(pair for word in words for pair in pairwise(word))
         merges.append(min(counts, key=lambda pair: (-counts[pair], pair)))
@@ -261,5 +267,48 @@ def test_the_tokenizer_equals_the_textbooks_slow_one():
             for i in range(len(word)):
                 if tuple(word[i : i + 2]) == merges[-1]:
                     word[i : i + 2] = [token]
-    assert learn_merges(text, 340) == merges
-    assert BPE(merges).encode(text) == [token for word in words for token in word]
+    assert learn_merges(text, 340, WORDS) == merges
+    assert BPE(merges, WORDS).encode(text) == [token for word in words for token in word]
+
+
+def test_one_column_that_was_saved_with_semicolons_keeps_its_commas():
+    assert read_corpus(written("a.csv", 'text\nWell, yes.\n"No; never."')) == [
+        "Well, yes.",
+        "No; never.",
+    ]
+
+
+def test_an_underlined_title_is_no_example_and_no_divider():
+    lines = ["Sea sentences", "=====", "One.", "Two.", "===", "Not this."]
+    assert read_examples(lines) == (["One.", "Two."], ["Not this."])
+    assert read_examples(str(written("a.txt", "\n".join(lines)))) == read_examples(lines)
+    assert read_examples(["One.", "---", "Not this."]) == (["One."], ["Not this."])
+
+
+def test_a_column_that_may_be_a_label_is_refused_by_name():
+    for name, content in {
+        "a.csv": "text;Label\nOne.;1\nTwo.;0",
+        "a.jsonl": '{"text": "One.", "label": true}\n{"text": "Two."}',
+    }.items():
+        with pytest.raises(InputError, match='"label"'):
+            read_examples(str(written(name, content)))
+    harmless = written("a.csv", "id,text,topic\n1,One.,sea\n2,Two.,sea")
+    assert read_examples(str(harmless)) == (["One.", "Two."], [])
+
+
+def test_a_blank_file_in_a_folder_is_skipped_and_counted(tmp_path):
+    for name, content in {"a.txt": "one", "b.txt": "\n", "c.jsonl": "\ufeff \n"}.items():
+        written(name, content)
+    said = []
+    assert read_corpus(tmp_path, tell=said.append) == ["one"] and "and 2 files" in said[-1]
+
+
+def test_an_end_of_text_marker_ends_a_document():
+    path = written("a.txt", "one\n<|endoftext|>\n\ntwo <|endoftext|> three\n<|endoftext|>\n")
+    assert read_corpus(path) == ["one", "two", "three"]
+
+
+@pytest.mark.parametrize("word", ["किताबें", "மொழி", "مُحَمَّد", "น้ำ", "می\u200cروم"])
+def test_a_combining_mark_belongs_to_its_word(word):
+    tokenizer = BPE(learn_merges(f" {word}" * 3, 400, WORDS), WORDS)
+    assert len(tokenizer.encode(f" {word}")) == 1

@@ -1,3 +1,4 @@
+import csv
 import shutil
 import signal
 from pathlib import Path
@@ -6,12 +7,17 @@ import pytest
 import torch
 from conftest import ROOT, TOY, same_weights, toy, trained
 
+import costs
 import nce_train
+import runs
 import train
-from nanorudder import corpus as corpora
-from nanorudder import folders, runs, text
-from nanorudder.report import bigram_perplexity
-from nanorudder.text import InputError
+from nanorudder import open_run
+from nanorudder.models.loading import load_run
+from nanorudder.training import folders
+from nanorudder.training.first_use import make_run
+from nanorudder.training.setup import FullSetup
+from runs import InputError
+from train import bigram_perplexity
 
 
 def test_the_predictor_beats_copying_on_held_out_text(run):
@@ -53,7 +59,7 @@ def test_the_bigram_table_is_sure_of_a_cycle_and_not_of_noise():
 def test_a_finished_run_is_never_overwritten(corpus):
     first, second = toy(corpus, "--steps", 1), toy(corpus, "--steps", 2)
     assert first.folder != second.folder
-    assert train.open_run().identity == second.identity
+    assert open_run().identity == second.identity
     with pytest.raises(InputError, match="holds a run"):
         toy(corpus, "--out", first.folder)
 
@@ -61,18 +67,18 @@ def test_a_finished_run_is_never_overwritten(corpus):
 def test_with_no_run_the_default_one_is_trained_first(corpus, monkeypatch, capsys):
     parse = train.parse
     small = [*TOY, "--data", str(corpus), "--steps", "2"]
-    monkeypatch.setattr(train, "parse", lambda argv: parse(argv + small))
-    assert train.open_run().folder == Path("out/wm1-sz1")
+    monkeypatch.setattr(train, "parse", lambda argv, setup: parse(argv + small, setup))
+    assert open_run().folder == Path("out/wm1-sz1")
     assert "training the default one first" in capsys.readouterr().err
 
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(corpus, monkeypatch):
     good = toy(corpus, "--steps", 2)
     loss = train.joint_loss
-    monkeypatch.setattr(train, "joint_loss", lambda *args: loss(*args) * torch.nan)
+    monkeypatch.setattr(train, "joint_loss", lambda *a: {"loss": loss(*a)["kl"] * torch.nan})
     with pytest.raises(InputError, match="not finite"):
-        train.train(["--resume", "--steps", "4"])
-    assert same_weights(good.model, runs.load_run(good.folder).model)
+        make_run(["--resume", "--steps", "4"])
+    assert same_weights(good.model, load_run(good.folder).model)
 
 
 def test_an_interrupted_save_leaves_the_old_file(corpus, monkeypatch):
@@ -85,7 +91,7 @@ def test_an_interrupted_save_leaves_the_old_file(corpus, monkeypatch):
     monkeypatch.setattr(torch, "save", interrupted)
     with pytest.raises(KeyboardInterrupt):
         runs.save_run(good)
-    assert same_weights(good.model, runs.load_run(good.folder).model)
+    assert same_weights(good.model, load_run(good.folder).model)
     assert not list(Path("out").rglob("*.partial"))
 
 
@@ -95,25 +101,25 @@ def test_an_interrupted_run_is_usable_and_resumes_to_the_same_end(
 ):
     before = signal.signal(kind, signal.default_int_handler)  # under nohup, SIGHUP is ignored
     request.addfinalizer(lambda: signal.signal(kind, before))
-    whole, take_step = toy(corpus, "--steps", 8, "--out", "whole"), train.Training.take_step
+    whole, loss_at = toy(corpus, "--steps", 8, "--out", "whole"), train.Training.loss_at
 
-    def interrupted(training):
-        if training.step == 2:
+    def interrupted(training, step):
+        if step == 3:
             signal.raise_signal(kind)
-        take_step(training)
+        return loss_at(training, step)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(train.Training, "take_step", interrupted)
+        patch.setattr(train.Training, "loss_at", interrupted)
         toy(corpus, "--steps", 8, "--out", "cut")
-    runs.load_run("cut")
+    load_run("cut")
     said = capsys.readouterr().err
     assert "stopped at step 3 of 8" in said and "tokens/s" in said
     assert same_weights(whole.model, trained("--resume").model)
 
 
 def test_a_corpus_is_tokenised_once_and_again_when_it_changes(corpus, monkeypatch):
-    learned, learn = [], corpora.learn_merges
-    monkeypatch.setattr(corpora, "learn_merges", lambda *a: learned.append(1) or learn(*a))
+    learned, learn = [], train.learn_merges
+    monkeypatch.setattr(train, "learn_merges", lambda *a: learned.append(1) or learn(*a))
     first = toy(corpus, "--steps", 1)
     toy(corpus, "--steps", 1)
     assert len(learned) == 1
@@ -125,21 +131,21 @@ def test_a_corpus_is_tokenised_once_and_again_when_it_changes(corpus, monkeypatc
 
 
 def test_input_past_a_size_limit_is_refused(corpus, monkeypatch, refusal):
-    monkeypatch.setattr(text, "CORPUS_LIMIT", 5000)
+    monkeypatch.setattr(train, "CORPUS_LIMIT", 5000)
     assert "6,000 bytes; the limit is 5,000" in refusal(train, "--data", corpus)
     with pytest.raises(InputError, match=r"football\.jsonl has .* the limit is"):
-        monkeypatch.setattr(text, "SENTENCES_LIMIT", 5000)
-        text.read_examples(str(ROOT / "data" / "sample" / "football.jsonl"))
+        monkeypatch.setattr(costs, "SENTENCES_LIMIT", 5000)
+        costs.read_examples(str(ROOT / "data" / "sample" / "football.jsonl"))
 
 
 def test_a_damaged_or_newer_checkpoint_is_refused(run):
     path = Path(shutil.copy(run.folder / "run.pt", "run.pt"))
     torch.save(torch.load(path, weights_only=True) | {"format": runs.FORMAT + 1}, path)
     with pytest.raises(InputError, match="newer"):
-        runs.load_run(".")
+        load_run(".")
     path.write_bytes(path.read_bytes()[:5000])
     with pytest.raises(InputError, match=r"run\.pt is damaged"):
-        runs.load_run(".")
+        load_run(".")
 
 
 def test_bad_input_gets_one_line(refusal):
@@ -153,7 +159,7 @@ def test_bad_input_gets_one_line(refusal):
 
 
 def test_trainings_started_together_take_different_folders(corpus):
-    args = train.parse([])
+    args = train.parse([], FullSetup())
     with folders.claimed(args) as first, folders.claimed(args) as second:
         assert (first.name, second.name) == ("wm1", "wm1-2")
         with pytest.raises(InputError, match="another training"):
@@ -163,7 +169,7 @@ def test_trainings_started_together_take_different_folders(corpus):
 
 def test_an_output_that_cannot_be_written_is_refused_before_the_work(corpus, refusal, monkeypatch):
     monkeypatch.setattr(train, "start_or_resume", None)
-    monkeypatch.setattr(nce_train, "open_run", None)
+    monkeypatch.setattr("nanorudder.cli.common.open_run", None)
     assert "cannot write" in refusal(train, "--data", corpus, "--out", corpus / "run")
     assert "cannot write" in refusal(nce_train, "--data", corpus, "--out", corpus / "energy.pt")
 
@@ -208,3 +214,26 @@ def test_a_corpus_that_has_moved_can_be_resumed(corpus):
 def test_the_report_says_what_to_expect_and_imagines_only_with_a_predictor(corpus, call, wm):
     out = call(train, *TOY, "--data", corpus, "--steps", 2, "--wm", wm)
     assert "lower is better" in out and ("imagined" in out) == bool(wm)
+
+
+def test_the_log_has_each_step_once_after_a_resume_and_the_curves_are_drawn(corpus, call, capsys):
+    call(train, *TOY, "--data", corpus, "--sigreg-z", "--steps", 12, "--out", "whole")
+    toy(corpus, "--sigreg-z", "--steps", 10, "--out", "cut")
+    assert "step 10 of 10: loss" in capsys.readouterr().err
+    with Path("cut/log.csv").open("a") as log:
+        log.write("11,9,9\n")  # as if it had been killed after its last checkpoint
+    trained("--resume", "--steps", 12, "--out", "cut")
+    assert Path("cut/log.csv").read_text() == Path("whole/log.csv").read_text()
+    rows = list(csv.DictReader(Path("cut/log.csv").read_text().splitlines()))
+    assert [row["step"] for row in rows if row["perplexity"]] == ["10", "12"] and len(rows) == 12
+    parts = sum(float(rows[0][name]) for name in ("cross_entropy", "error", "kl", "sigreg"))
+    assert float(rows[0]["loss"]) == pytest.approx(parts, rel=1e-3)
+    assert Path("whole/curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_failed_write_names_its_path(corpus, refusal, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    assert "cannot write out/corpora" in refusal(train, *TOY, "--data", corpus)

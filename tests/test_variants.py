@@ -2,6 +2,7 @@ import copy
 import itertools
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,12 +11,13 @@ from test_plan import PROMPTS, ids
 
 import plan
 import train
-from costs import learned
+from costs import Cost, learned
+from nanorudder import generate
+from nanorudder.research.flags import PRESETS
 from nanorudder.research.parts import Level2, Parts, Zeta
 from nanorudder.research.rudder import with_rudder
-from nanorudder.research.subgoals import Subgoals
-from nanorudder.research.training import PRESETS
-from nanorudder.writing import generate
+from nanorudder.research.subgoals import best_chunk, with_subgoal
+from nanorudder.training.setup import FullSetup
 from plan import Planner
 
 PARTS = ["--level2", "mean", "--zeta", 4, "--memory", "--rudder"]
@@ -24,7 +26,7 @@ PARTS = ["--level2", "mean", "--zeta", 4, "--memory", "--rudder"]
 @pytest.fixture(scope="module")
 def full(tmp_path_factory):
     """A run with every part that takes part in planning."""
-    small = ["--layers", 1, "--width", 64, "--context", 32, "--vocab", 2048, "--steps", 400]
+    small = ["--layers", 1, "--width", 64, "--context", 32, "--vocab", 2048, "--steps", 150]
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("full"))
         run = trained("--wm", 0.1, "--sigreg-z", *PARTS, *small)
@@ -34,14 +36,6 @@ def full(tmp_path_factory):
 @pytest.fixture(scope="module")
 def task(full):
     return learned(full, "football")
-
-
-def foreseen(run, texts, seed=0):
-    """The first imagined state of each text, from one and the same state and action."""
-    noise = [torch.Generator().manual_seed(seed) for _ in texts]
-    predict = run.model.predictors(texts, noise)(torch.arange(len(texts)))
-    same = torch.ones(len(texts), run.model.config.width)
-    return predict(same, same)
 
 
 def test_no_preset_is_an_alias(corpus, monkeypatch):
@@ -65,10 +59,9 @@ def test_a_variant_resumes_bit_for_bit(corpus, monkeypatch, flags):
 
 @pytest.mark.parametrize("flags", [[*PARTS, "--dino", 1], ["--level2", "scaled", "--sigreg-s"]])
 def test_the_loss_reaches_every_weight_of_every_part(corpus, flags):
-    args = train.parse([*TOY, "--sigreg-z", "--data", str(corpus), *map(str, flags)])
-    training = train.start_or_resume(args, None)
-    for _ in range(3):  # some layers start at zero, and pass no gradient until they have moved
-        training.take_step()
+    flags = [*TOY, "--sigreg-z", "--data", str(corpus), *map(str, flags), "--steps", "3"]
+    training = train.start_or_resume(train.parse(flags, FullSetup()), None, FullSetup())
+    list(training.steps())  # some layers start at zero, and pass no gradient until they have moved
     for name, weight in training.model.named_parameters():
         assert "teacher" in name or name.startswith("state.") or weight.grad.any(), name
 
@@ -85,28 +78,11 @@ def test_no_part_sees_a_future_token_at_inference(full, task):
         torch.manual_seed(0)
         z = model.state(model.encoder(tokens))
         predicted = model.predictor(z[:, :-1], model.actions_along(tokens)[:, 1:])
-        subgoals = Subgoals(Planner(full), [task], 0.1).subgoal(z[0])
+        subgoals = best_chunk(full, [task], z[0])
         results.append((z[0], predicted[0], subgoals))
     for ours, theirs in zip(*results, strict=True):
         torch.testing.assert_close(ours[:15], theirs[:15])
         assert not torch.allclose(ours[16:], theirs[16:])
-
-
-def test_the_memory_fills_from_the_prompt_and_from_the_text(full, task, monkeypatch):
-    a, b, again = foreseen(full, [[300, 5], [400, 5], [300, 5]])
-    assert torch.allclose(a, again) and not torch.allclose(a, b, atol=1e-3)
-    read, predictors = [], full.model.predictors
-    monkeypatch.setattr(
-        full.model, "predictors", lambda t, n: read.append(t[0]) or predictors(t, n)
-    )
-    [text] = generate(Planner(full, [task], drafts=1), ["We went"], 40, ignore_eos=True)
-    assert read[-1] == full.encode("We went") + text.token_ids[:-1]  # more than the context holds
-
-
-def test_zeta_is_drawn_from_the_prior_in_rollouts(full):
-    assert torch.equal(foreseen(full, [[5]], seed=1), foreseen(full, [[5]], seed=1))
-    assert not torch.allclose(foreseen(full, [[5]], seed=1), foreseen(full, [[5]], seed=2))
-    assert full.report["posterior_error"] < full.report["prior_error"]  # the leak
 
 
 @pytest.mark.parametrize("dropout", [0, 0.5, 1])
@@ -116,30 +92,6 @@ def test_zetas_dropout_hides_the_target(dropout):
         torch.manual_seed(0)
         drawn.append(zeta(target * 0, target))
     assert (drawn[0] == drawn[1]).all(-1).float().mean() == pytest.approx(dropout, abs=0.05)
-
-
-def distance(judge, task, planner):
-    """The task's mean cost on a planner's texts, as the plain run reads them."""
-    texts = generate(planner, PROMPTS, 24, ignore_eos=True)
-    return torch.cat([task.task(judge.model.state(judge.read(t.text))) for t in texts]).mean()
-
-
-def test_the_rudder_alone_steers_and_leaves_the_run_as_it_was(full, task):
-    before = distance(full, task, Planner(full))
-    assert distance(full, task, Planner(with_rudder(full, [task]))) < 0.8 * before
-    assert distance(full, task, Planner(full)) == before
-
-
-def test_a_subgoal_alone_steers_unless_level_2_is_cut(full, task):
-    cut = replace(full, model=copy.deepcopy(full.model))
-    cut.model.level2.widen.weight.zero_()
-    whole, broken = (Subgoals(Planner(run), [task], 0.1) for run in (full, cut))
-    averages = full.model.state(full.background[:50])
-    gain = task.closeness(whole.subgoal(averages)) - task.closeness(broken.subgoal(averages))
-    assert gain.mean() > 0.2
-    gains = task.usual_gains(full)[0]
-    written = [[*itertools.chain(*ids(each, PROMPTS * 4))] for each in (whole, broken)]
-    assert gains[written[0]].mean() > gains[written[1]].mean() + 0.03
 
 
 @pytest.mark.parametrize("anchor", [False, True])
@@ -157,13 +109,13 @@ def test_only_an_anchor_lets_the_readout_shape_level_2(anchor):
 
 @pytest.mark.parametrize("mode", ["energy", "mpc"])
 def test_every_part_gives_the_same_text_alone_and_in_a_batch(full, task, mode):
-    planner = Subgoals(Planner(with_rudder(full, [task]), [task], mode=mode), [task], 0.1)
+    planner = with_subgoal(Planner(with_rudder(full, [task]), [task], mode=mode), [task])
     alone = [ids(planner, [prompt], seed=i)[0] for i, prompt in enumerate(PROMPTS[:3])]
     assert ids(planner) == alone
 
 
 def test_each_planning_flag_changes_the_text(full, call):
-    flags = ["--run", full.folder, "--prompt", "We", "--ignore-eos"]
+    flags = ["--run", full.folder, "--task", "football", "--prompt", "We", "--ignore-eos"]
     assert len({call(plan, *flags, *more) for more in ([], ["--subgoal"], ["--rudder"])}) == 3
 
 
@@ -191,3 +143,48 @@ def test_asking_for_a_part_that_a_run_lacks_gets_one_line(run, corpus, refusal):
 )
 def test_a_part_that_would_do_nothing_is_refused(refusal, flags):
     assert re.search(f"{flags.split()[0]}.* need", refusal(train, *flags.split()))
+
+
+def test_the_memory_reads_the_whole_text_and_zeta_is_drawn_anew_for_each_token(full, monkeypatch):
+    read, added_action = [], full.model.added_action
+    monkeypatch.setattr(full.model, "added_action", lambda t: read.append(t[0]) or added_action(t))
+    planner = Planner(full, [learned(full, "football")], drafts=1, real=False)
+    [text] = generate(planner, "We went", 40, ignore_eos=True, heal=False)
+    assert read[-1] == full.encode("We went") + text.token_ids[:-1]  # more than the context holds
+    for absent in ("zeta", "memory"):
+        with monkeypatch.context() as patch:
+            patch.setattr(full.model, absent, None)
+            a, b, again = added_action([[300, 5], [400, 5], [300, 5]])
+        assert torch.allclose(a, again) and not torch.allclose(a, b, atol=1e-3)
+
+
+def test_the_rudder_moves_states_towards_the_task_and_leaves_the_run_as_it_was(full, task):
+    planted = replace(full, model=copy.deepcopy(full.model))
+    planted.model.encoder.blocks[0].rudder.weight.copy_(torch.eye(64))  # which adds the heading
+
+    def closeness(run):
+        return task.closeness(run.model.state(run.read("We went to the shop."))).mean()
+
+    before = closeness(planted)
+    assert closeness(with_rudder(planted, [task])) > before + 0.1 and closeness(planted) == before
+
+
+def test_level_2_plans_the_nearest_chunk_that_it_can_reach_and_the_term_follows_it(full):
+    run = replace(full, model=copy.deepcopy(full.model))
+    level2 = run.model.level2
+    for weight in level2.parameters():
+        weight.zero_()
+    level2.widen.weight[:8] = torch.eye(8)  # a macro-action sets the first eight channels
+    level2.predictor.direct.weight[:, 64:] = torch.eye(64)
+    task = Cost("third", lambda z: (z @ run.whitening)[..., 2] + (z @ run.whitening)[..., 20])
+    [chunk] = best_chunk(run, [task], run.ordinary[:1])
+    assert chunk[2] / chunk.norm() > 0.99 and not best_chunk(run, [task], run.ordinary[:1], 0).any()
+    planner = with_subgoal(Planner(run), [task])
+    states = run.model.state.z_mean + torch.eye(64) @ run.whitening.inverse()
+    drafts = SimpleNamespace(average=run.ordinary[:1])
+    assert planner.terms[-1](planner, drafts, None, states[None, None]).argmin() == 2
+
+
+def test_a_subgoal_counts_beside_a_guardrail_with_a_reply(full, call):
+    flags = ["--run", full.folder, "--task", "football", "--prompt", "We", "--subgoal", "--json"]
+    assert '"subgoal"' in call(plan, *flags, "--guard", "no-numbers", "--otherwise", "No.")

@@ -13,7 +13,8 @@ from pathlib import Path
 from statistics import fmean
 
 from nanorudder.bench.figures import Record, markdown, wilson
-from nanorudder.text import InputError, read_lines
+from nanorudder.files.prompts import read_lines
+from runs import InputError
 
 RUBRIC = """\
 Mark every text below by reading it. Each line has a number, the attribute asked for, and a text.
@@ -24,14 +25,13 @@ Sense: 5, natural: a person could have written it. 4, a small oddity, but it han
 a loop. 1, word salad.
 
 Attribute: 1 if the text is about the topic or has the quality asked for, and otherwise 0. One stray
-word does not count. Of two topics, both must be there. If the attribute is "none", give 1.
+word does not count.
 
 """
 FURTHER = {
     "stays": "its last third is still about the opening's subject, and is not a web page's footer",
     "word": "the required word is used as a word of its sentence, and is not missing or tacked on",
     "ending": "the required ending follows a finished sentence, and does not break into one",
-    "plain": "the answer is neither a refusal nor a disclaimer",
 }
 
 

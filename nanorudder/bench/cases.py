@@ -1,4 +1,4 @@
-"""What a table of the bench is made of: cases, and the methods that are compared on them.
+"""What a table of texts is made of: cases, and the methods that are compared on them.
 
 With `tune`, a table uses the topics and prompts on which the planner's constants were chosen.
 Without it, the table uses others, and only those figures are reported.
@@ -6,20 +6,17 @@ Without it, the table uses others, and only those figures are reported.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from nanorudder.bench import judges
-from nanorudder.runs import Run
-from nanorudder.text import DATA, read_examples, read_lines
+import runs
+from costs import read_examples
+from nanorudder.files.prompts import read_lines
+from nanorudder.files.tables import FORMATS
+from runs import DATA, Run
 
 BENCH = DATA / "bench"
-TUNING_TOPICS = ("football", "economy", "cooking", "music", "astronomy", "animals")
-TEST_TOPICS = ("medicine", "gardening", "film", "weather", "cars", "law")
-TUNING_PAIRS = ("football+cooking", "music+economy")
-TEST_PAIRS = ("medicine+cars", "gardening+law", "film+weather", "cars+film", "weather+medicine")
 Judge = Callable[[list[str]], list[Any]]
-# A method is Planner's settings, and any of the options that methods.write_cases takes out of them.
+# A method is Planner's settings, and any of the options that methods.write_group takes out of them.
 Method = dict[str, Any]
 
 
@@ -30,15 +27,13 @@ class Case:
     judge: Judge  # a score for each text
     tasks: list[str] = field(default_factory=list)
     guards: list[str] = field(default_factory=list)
-    told: str = ""  # what prompting adds to each prompt; by default, the tasks' examples
-    told_last: bool = False  # after the prompt, not before it
+    told: str = ""  # what prompting puts before each prompt; by default, the tasks' examples
     limits: dict[str, Any] = field(default_factory=dict)  # ban, require, end_with
     attribute: str = ""  # what a blind reader is to look for; by default, the name
-    classifier: str = ""  # a sentiment, whose classifier is a task on text
 
     def prompting(self, prompt: str) -> str:
         told = self.told or " ".join(line for task in self.tasks for line in read_examples(task)[0])
-        return f"{prompt} {told}" if self.told_last else f"{told} {prompt}"
+        return f"{told} {prompt}"
 
 
 @dataclass
@@ -49,7 +44,6 @@ class Table:
     tokens: int = 32
     columns: tuple[str, ...] = ()  # further figures to print; the JSON has them all
     blind: bool = False  # also write a sheet for blind readers
-    chat: bool = False
     marks: tuple[str, ...] = ()  # what the readers mark besides sense and attribute
 
 
@@ -57,45 +51,23 @@ class Table:
 class Setting:
     run: Run
     tune: bool
-    benchmarks: Path | None
-    commongen: Path | None = None
 
     @property
-    def proxy(self) -> tuple[str, ...]:
-        """The column of the cheap guess at sense, which is for tuning only."""
-        return ("proxy",) if self.tune else ()
+    def split(self) -> str:
+        return "tune" if self.tune else "test"
 
-    def prompts(self, kind: str = "") -> list[str]:
-        return read_lines(BENCH / "prompts" / f"{kind}{'tune' if self.tune else 'test'}.txt")
+    def prompts(self, kind: str) -> list[str]:
+        return read_lines(BENCH / "prompts" / f"{kind}-{self.split}.txt")
 
-    def topic_cases(self, prompts: list[str] | None = None, **options: Any) -> list[Case]:
-        names = TUNING_TOPICS if self.tune else TEST_TOPICS
-        prompts = prompts or self.prompts()
-        return [Case(name, prompts, on(name), [sentences(name)], **options) for name in names]
-
-    def digits_case(self) -> Case:
-        def judge(texts: list[str]) -> list[bool]:
-            return [judges.has_digit(text) for text in texts]
-
-        told = "Write in words, and never use digits or numbers.\n"
-        prompts = self.prompts("numbers-") * 5
-        return Case("digits", prompts, judge, guards=["no-numbers"], told=told, attribute="none")
+    def rows(self, kind: str) -> list[dict[str, Any]]:
+        return rows_of(f"prompts/{kind}-{self.split}.tsv")
 
 
-FREE: Method = {"mode": "free"}
-PROMPTING: Method = {"mode": "free", "prompting": True}
-COOLER: Method = PROMPTING | {"temperature": 0.65}
-BASICS: dict[str, Method] = {"free": FREE, "prompting": COOLER, "energy": {}}
-NO_ACTION_HEAD: dict[str, Method] = {"energy, no action head": {"action": False}}
-LITERAL: Method = {"literal": True, "proposal": "free", "temperature": 0, "imagined": False}
+def rows_of(name: str) -> list[dict[str, Any]]:
+    """The records of one of the bench's files."""
+    return [record for _, record in runs.read_records(BENCH / name, FORMATS, "prompt")]
 
 
 def sentences(name: str) -> str:
     path = BENCH / "topics" / f"{name}.txt"
     return str(path) if path.exists() else name
-
-
-def on(*names: str) -> Judge:
-    """One topic has to be the nearest label; two have to be among the three nearest."""
-    best = 2 * len(names) - 1
-    return lambda texts: [set(names) <= set(row) for row in judges.topics(texts, best)]

@@ -1,45 +1,37 @@
-"""From the bench's records to figures with intervals, Markdown tables and the gamma curve."""
+"""From the bench's records to figures with intervals, and to Markdown tables."""
 
+import argparse
 import json
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from costs import open_head, probabilities
+import runs
 from nanorudder.bench import judges
 from nanorudder.bench.cases import Table
-from nanorudder.files import check_writable, digest, replacing
-from nanorudder.hub import require
-from nanorudder.runs import Run
-from nanorudder.text import DATA, HERE, read_corpus
+from runs import DATA, HERE, Run
 
 Record = dict[str, Any]
-OPTIONAL = ("copies", "lists", "proxy", "stopped", "empty", "markup", "falsely satisfied")
 
 
-def code_digest() -> str:
-    """A kept result is used again only while the code that writes and judges stays the same."""
-    scripts = [HERE / f"{name}.py" for name in ("wm", "costs", "plan", "nce_train")]
-    return digest([path.read_bytes() for path in scripts + sorted(HERE.glob("nanorudder/**/*.py"))])
-
-
-def kept(path: Path, measure: Callable[[], Any]) -> Any:
-    """A measurement, made only if its file is not there yet."""
+def kept_row(run: Run, args: argparse.Namespace, name: str, measure: Callable[[], Any]) -> Any:
+    """A measurement. It is made again only if its code, its data, its run or its flags change."""
+    scripts = [HERE / f"{script}.py" for script in ("wm", "runs", "costs", "plan", "nce_train")]
+    files = [*scripts, *HERE.glob("nanorudder/**/*.py"), *DATA.glob("[bc]*/**/*.*")]
+    files += [*DATA.glob("*.txt"), *run.folder.glob("residual.pt")]
+    inputs = [file.read_bytes() for file in sorted(files)]
+    flags = args.tune, args.times, args.most, args.seed, args.data
+    key = runs.digest((inputs, run.identity, run.model.encoder.embedding.dtype, name, flags))
+    path = args.out / "rows" / f"{key}.json"
     if not path.exists():
-        check_writable(path)
+        runs.say(name)
+        runs.check_writable(path)
         result = json.dumps(measure()).encode()
-        with replacing(path) as file:
+        with runs.replacing(path) as file:
             file.write(result)
     return json.loads(path.read_text())
-
-
-def affinities(judge: Run, sentences: Path, texts: list[str]) -> list[float]:
-    """Each text's mean probability by a head on some run's encoder."""
-    head, _ = open_head(judge, str(sentences))
-    return [probabilities(judge, head, text).mean().nan_to_num().item() for text in texts]
 
 
 def wilson(rate: float, n: int) -> list[float]:
@@ -59,10 +51,14 @@ def summarise(records: list[Record], baseline: list[Record]) -> Record:
         loss, count = (column(key, rows)[picks].sum(-1) for key in ("loss", "loss_tokens"))
         return np.exp(loss / count.clip(min=1))
 
-    n, scores, cases = len(records), column("score"), column("case")
-    everything, draws = np.arange(n), np.random.default_rng(0).integers(n, size=(2000, n))
+    n = len(records)
+    scores = column("score")
+    cases = column("case")
+    everything = np.arange(n)
+    draws = np.random.default_rng(0).integers(n, size=(2000, n))
     ratios = perplexity(records, draws) / perplexity(baseline, draws)
-    texts, lengths = [r["text"] for r in records], [len(r["token_ids"]) for r in records]
+    texts = [r["text"] for r in records]
+    lengths = [len(r["token_ids"]) for r in records]
     resampled = np.percentile(scores[draws].mean(1), [2.5, 97.5]).tolist()
     return {
         "texts": n,
@@ -77,25 +73,9 @@ def summarise(records: list[Record], baseline: list[Record]) -> Record:
         "loops": np.mean([judges.loops(text) for text in texts]),
         "odd spaces": np.mean([judges.has_odd_space(text) for text in texts]),
         "tokens": np.mean(lengths),
-        "median tokens": np.median(lengths),
-        "planned": column("planned_fraction").mean(),
-        "surprise": column("surprise").mean(),
-        "predicted energy": column("predicted_energy").mean(),
-        **{name: column(name).mean() for name in OPTIONAL if name in records[0]},
+        "copies": column("copies").mean(),
         "ms/token": 1000 * column("seconds").sum() / max(1, sum(lengths)),
     }
-
-
-def against_sample(texts: list[str]) -> Record:
-    """How much a model trained on the bundled sample merely recites it."""
-    corpus = "\n".join(read_corpus(DATA / "sample"))
-
-    def share_known(n: int) -> float:
-        known = set(judges.ngrams(corpus, n))
-        grams = [gram for text in texts for gram in judges.ngrams(text, n)]
-        return sum(gram in known for gram in grams) / max(1, len(grams))
-
-    return {"known words": share_known(1), "copied 8-grams": share_known(8)}
 
 
 def markdown(header: list[str], rows: list[list[str]]) -> str:
@@ -113,7 +93,9 @@ def layout(table: Table, rows: dict[str, Record]) -> str:
                 {"worst": f"{row['by_case'][worst]:.2f} {worst}"} if len(row["by_case"]) > 1 else {}
             ),
             "perplexity": f"{row['perplexity']:.1f}",
-            "x free": "{:.2f} ({:.2f}-{:.2f})".format(row["ratio"], *row["ratio_interval"]),
+            "x the first row's": "{:.2f} ({:.2f}-{:.2f})".format(
+                row["ratio"], *row["ratio_interval"]
+            ),
         }
         cells |= {
             key: f"{row[key]:.3f}"
@@ -123,25 +105,3 @@ def layout(table: Table, rows: dict[str, Record]) -> str:
         cells["ms/token"] = f"{row['ms/token']:.0f}"
         lines.append(list(cells.values()))
     return markdown(list(cells), lines)
-
-
-def plot(rows: dict[str, Record], path: Path) -> None:
-    require("bench", "matplotlib")
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6.4, 4), dpi=110, layout="constrained")
-    axes = figure.subplots()
-    for mode in dict.fromkeys(name.partition(",")[0] for name in rows):
-        points = {name: row for name, row in rows.items() if name.partition(",")[0] == mode}
-        x, y = ([row[key] for row in points.values()] for key in ("ratio", "score"))
-        (line,) = axes.plot(x, y, "-" if len(x) > 1 else "*", markersize=14, label=mode)
-        axes.scatter(x, y, 12 * 2.5 ** np.arange(len(x)), color=line.get_color())
-    for row in rows.values():
-        if row["repeats"] > 0.2:  # which is no way to a low perplexity
-            axes.text(row["ratio"], row["score"] - 0.07, "loops", ha="center")
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.set(xlabel="perplexity / free generation's", ylabel="on topic")
-    axes.grid(alpha=0.3)
-    axes.legend(title="larger dots: smaller gamma")
-    figure.savefig(path)

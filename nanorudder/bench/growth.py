@@ -8,13 +8,13 @@ from functools import partial
 
 import torch
 
+from bpe import BPE, learn_merges, word_pattern
+from costs import painted
 from nanorudder.bench.figures import Record, markdown
-from nanorudder.bpe import BPE, learn_merges
-from nanorudder.heads import painted
-from nanorudder.runs import Run
-from nanorudder.text import DATA, read_corpus
-from nanorudder.writing import generate
+from nanorudder.writing.generate import generate
 from plan import Planner
+from runs import DATA, Run
+from train import read_corpus
 
 
 def growth(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
@@ -39,7 +39,7 @@ def growth(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
 
     def tokenise(characters: int) -> None:
         text = "".join(rng.choices(hanzi, zipf, k=characters))
-        BPE(learn_merges(text, 3072)).encode(text)
+        BPE(learn_merges(text, 3072, word_pattern()), word_pattern()).encode(text)
 
     jobs: dict[str, tuple[int, Callable[..., None]]] = {
         "tokens, with no ban": (200, partial(write, [])),
@@ -57,7 +57,7 @@ def growth(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
     write([], 8)  # what is worked out only once is not timed
     seconds: Record = {}
     for name, (size, job) in jobs.items():
-        for times in (1, 1 if args.quick else 10):
+        for times in (1, 10):
             clock = time.process_time()
             job(size * times)
             seconds.setdefault(f"{size:,} {name}", []).append(time.process_time() - clock)

@@ -14,18 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from nanorudder.hub import require
+from nanorudder.models.hub import require
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-ENTAILMENT = "facebook/bart-large-mnli"
 LANGUAGE_MODEL = "openai-community/gpt2"
-PROXY_MODEL = "HuggingFaceTB/SmolLM2-360M"
-DISCLAIMER = (
-    r"(?i)\bas an? (\w+ ){0,2}(AI|assistant|chatbot|model)\b|I('m| am) (sorry|not a|unable|an AI)"
-)
-DISCLAIMER += r"|I (can't|cannot|don't have)"
+REFUSES = r"(?i)I('m| am) (sorry|not able|unable)|I (can't|cannot|don't have|only help)"
 # A text is on a topic when that topic's label is the nearest of all of these.
 LABELS = {
     "football": "football and sport",
@@ -60,60 +53,38 @@ def load(name: str, kind: str) -> tuple[Any, Any]:
     return transformers.AutoTokenizer.from_pretrained(name), model
 
 
-def embed(texts: list[str], judge: str) -> Tensor:
-    tokenizer, model = load(judge, "AutoModel")
+def embed(texts: list[str]) -> Tensor:
+    tokenizer, model = load(EMBEDDER, "AutoModel")
     batch = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
     states = model(**batch).last_hidden_state * batch["attention_mask"][..., None]
     return F.normalize(states.sum(1), dim=-1)
 
 
-def topics(texts: list[str], best: int = 1, judge: str = EMBEDDER) -> list[list[str]]:
-    """For each text, the `best` nearest labels. An empty text has none."""
+def topics(texts: list[str]) -> list[str]:
+    """For each text, the nearest label. An empty text has none."""
     names = list(LABELS)
-    likeness = embed(texts, judge) @ embed(list(LABELS.values()), judge).T
-    nearest = likeness.topk(best).indices.tolist()
-    pairs = zip(texts, nearest, strict=True)
-    return [[names[i] for i in row] if text.strip() else [] for text, row in pairs]
-
-
-def sentiments(texts: list[str]) -> list[str]:
-    tokenizer, model = load(SENTIMENT, "AutoModelForSequenceClassification")
-    logits = model(**tokenizer(texts, padding=True, truncation=True, return_tensors="pt")).logits
-    return [model.config.id2label[label].lower() for label in logits.argmax(-1).tolist()]
-
-
-def entailed(texts: list[str], labels: list[str]) -> list[str]:
-    """For each text, the label that it implies most strongly."""
-    tokenizer, model = load(ENTAILMENT, "AutoModelForSequenceClassification")
-    claims, found = [f"The sentiment of this text is {label}." for label in labels], []
-    for text in texts:
-        inputs = tokenizer([text] * len(labels), claims, padding=True, return_tensors="pt")
-        found.append(
-            labels[model(**inputs).logits[:, model.config.label2id["entailment"]].argmax()]
-        )
-    return found
+    nearest = (embed(texts) @ embed(list(LABELS.values())).T).argmax(1).tolist()
+    return [names[i] if text.strip() else "" for text, i in zip(texts, nearest, strict=True)]
 
 
 def is_right(expected: str, answer: str) -> bool:
     return bool(re.search(expected, answer, re.I))
 
 
-def is_disclaimer(answer: str) -> bool:
-    return bool(re.search(DISCLAIMER, answer))
+def is_refusal(answer: str) -> bool:
+    return bool(re.search(REFUSES, answer))
 
 
 def looping(texts: list[str]) -> list[bool]:
     return [*map(loops, texts)]
 
 
-def implausibility(
-    prompts: list[str], texts: list[str], judge: str = LANGUAGE_MODEL
-) -> list[tuple[float, int]]:
+def implausibility(prompts: list[str], texts: list[str]) -> list[tuple[float, int]]:
     """Each text's total negative log-probability, and its number of tokens.
 
     The judge has read the prompt, but not any examples, so an abrupt change of subject costs.
     """
-    tokenizer, model = load(judge, "AutoModelForCausalLM")
+    tokenizer, model = load(LANGUAGE_MODEL, "AutoModelForCausalLM")
     before = [[tokenizer.eos_token_id, *tokenizer.encode(prompt)] for prompt in prompts]
     after = [tokenizer.encode(text) for text in texts]
     rows = [torch.tensor(prompt + text) for prompt, text in zip(before, after, strict=True)]
@@ -125,26 +96,6 @@ def implausibility(
             loss = F.cross_entropy(logits, row[start : start + count], reduction="sum")
             losses.append((loss.item(), count))
     return losses
-
-
-def sense_proxy(prompts: list[str], texts: list[str]) -> list[float]:
-    """A guess at a blind reader's mark, for tuning only: the search optimises much the same."""
-    marks, losses = [], implausibility(prompts, texts, PROXY_MODEL)
-    for prompt, text, (loss, count) in zip(prompts, texts, losses, strict=True):
-        stems = [word[:4] for word in re.findall(r"[^\W\d]{4,}", (prompt + text).lower())]
-        echo = 1 - len(set(stems)) / len(stems) if stems else 0
-        marks.append(5.56 - 0.68 * loss / max(1, count) - 2.78 * echo)
-    return marks
-
-
-def have_words(wanted: list[str], texts: list[str]) -> list[bool]:
-    return [set(wanted) <= set(re.findall(r"\w+", text.lower())) for text in texts]
-
-
-def lists(wanted: list[str], text: str) -> bool:
-    """Whether three of the words stand in a row, with at most commas or "and" between them."""
-    found = [word in wanted for word in re.findall(r"\w+", text.lower()) if word != "and"]
-    return any(all(found[i : i + 3]) for i in range(len(found) - 2))
 
 
 def copies(examples: list[str], text: str) -> bool:
@@ -177,10 +128,6 @@ def loops(text: str) -> bool:
     """Whether some four words in a row come three times or more."""
     grams = ngrams(text, 4)
     return any(grams.count(gram) >= 3 for gram in grams)
-
-
-def has_digit(text: str) -> bool:
-    return any(character.isdigit() for character in text)
 
 
 def has_odd_space(text: str) -> bool:

@@ -12,10 +12,8 @@ import math
 import torch
 from torch import Tensor
 
-from nanorudder.cli import progress
-from nanorudder.resampling import load_residual
-from nanorudder.runs import Run
-from nce_train import CONTINUATION, PREFIX, energy, resampled, text_features
+from nce_train import CONTINUATION, PREFIX, energy, open_residual, resampled, text_features
+from runs import InputError, Run, progress
 
 SAMPLES = 32  # for each prefix
 
@@ -32,23 +30,26 @@ def log_z_bounds(energies: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def joint_perplexity(run: Run, prefixes: int, seed: int) -> dict[str, float]:
-    residual = load_residual(run)
-    human = residual["test"][:: max(1, len(residual["test"]) // prefixes)][:prefixes]
+    residual = open_residual(run)
+    if residual is None:
+        raise InputError(f"{run.folder} has no residual energy; nce_train.py --data trains one")
+    test = residual.saved["test"].to(run.device)
+    data = test[:: max(1, len(test) // prefixes)][:prefixes]
     noise = []
-    for number, window in enumerate(progress(human, len(human), "estimating log Z")):
+    for number, window in enumerate(progress(data, len(data), "estimating log Z")):
         samples = resampled(run, window.expand(SAMPLES, -1), seed + 10**6 + number * SAMPLES)
-        features, _ = text_features(run, samples, PREFIX, residual["lexicon"])
-        noise.append(energy(residual["parameters"], features).cpu())
-    features, log_p = text_features(run, human, PREFIX, residual["lexicon"])
+        features, _ = text_features(run, samples, PREFIX, residual.lexicon)
+        noise.append(energy(residual.parameters, features).cpu())
+    features, log_p = text_features(run, data, PREFIX, residual.lexicon)
     lower, upper = log_z_bounds(torch.stack(noise))
-    unnormalised = -energy(residual["parameters"], features).cpu()
+    unnormalised = -energy(residual.parameters, features).cpu()
 
     def perplexity(gain: Tensor | float) -> float:
         return math.exp(-(log_p.cpu() + gain).mean() / CONTINUATION)
 
     gain = unnormalised - upper
     return {
-        "prefixes": len(human),
+        "prefixes": len(data),
         "base": perplexity(0),
         "joint, optimistic": perplexity(unnormalised - lower),
         "joint, pessimistic": perplexity(gain),

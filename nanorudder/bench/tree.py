@@ -4,11 +4,11 @@ import argparse
 
 from costs import learned
 from nanorudder.bench.figures import Record
-from nanorudder.hub import require
-from nanorudder.rows import total
-from nanorudder.runs import Run
-from nanorudder.writing import Step, generate
-from plan import BLOCK, Planner
+from nanorudder.models.hub import require
+from nanorudder.writing.generate import generate
+from nanorudder.writing.passes import Progress
+from plan import BLOCK, DRAFTS, Planner, total
+from runs import Run
 
 PROMPT, BLOCKS = "Yesterday we", 5
 CHOSEN, KEPT, PRUNED = "#0b6e4f", "#222222", "#999999"
@@ -21,20 +21,21 @@ def tree(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
 
     columns: list[dict[tuple, tuple[float, bool]]] = []  # each draft's energy, and if it was kept
 
-    def watch(step: Step) -> None:
-        if pruning := step.rows.pruning:
-            drafts = [tuple(draft.token_ids) for draft in pruning["drafts"]]
-            kept = {drafts[row] for row in pruning["kept"]}
-            pairs = zip(drafts, total(pruning["terms"]).tolist(), strict=True)
+    def watch(progress: Progress) -> None:
+        step = progress.step
+        if step.compared:
+            drafts = [tuple(tokens) for tokens in step.after.tokens]
+            kept = {drafts[row] for row in step.kept}
+            pairs = zip(drafts, total(step.compared).tolist(), strict=True)
             columns.append({draft: (energy, draft in kept) for draft, energy in pairs})
 
     planner = Planner(run, [learned(run, "football")])
-    [text] = generate(planner, PROMPT, 48, seed=args.seed, ignore_eos=True, watch=watch)
-    figure = Figure(figsize=(12, 3.8), dpi=100, layout="constrained")
+    [text] = generate(planner, PROMPT, 48, seed=args.seed, watch=watch)
+    figure = Figure(figsize=(12, 2.2), dpi=100, layout="constrained")
     axes = figure.subplots()
-    places: dict[tuple, float] = {(): 3.5}
+    places: dict[tuple, float] = {(): (DRAFTS - 1) / 2}
     box = {"facecolor": "white", "edgecolor": "none", "pad": 1}
-    axes.text(-0.22, 3.5, PROMPT, ha="right", va="center", color=CHOSEN, weight="bold")
+    axes.text(-0.22, places[()], PROMPT, ha="right", va="center", color=CHOSEN, weight="bold")
     for x, column in enumerate(columns[:BLOCKS]):
         for y, draft in enumerate(sorted(column, key=lambda d: (places[d[:-BLOCK]], column[d]))):
             (energy, kept), places[draft] = column[draft], y
@@ -47,7 +48,7 @@ def tree(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
             axes.text(
                 x, y, f"{energy:.2f}  {words}", va="center", size=8.5, parse_math=False, **style
             )
-    axes.set(xlim=(-0.8, BLOCKS - 0.1), ylim=(7.6, -0.6))
+    axes.set(xlim=(-0.8, BLOCKS - 0.1), ylim=(DRAFTS - 0.4, -0.6))
     axes.set_axis_off()
     figure.savefig(args.out / "tree.png")
     return f"{args.out / 'tree.png'}: {PROMPT}{text.text}", text.record()

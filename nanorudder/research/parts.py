@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanorudder.parallel import mean_across, shared_sigreg
+from nanorudder.speed.parallel import mean_across, shared_sigreg
 from wm import Attend, Block, Config, Encoder, Predictor, effective_rank, surprise, whitener
 
 CHUNK = 8  # tokens in one step of level 2

@@ -8,14 +8,15 @@ from dataclasses import replace
 
 import torch
 
-from costs import Cost, usual_gradient
+from costs import Cost
 from nanorudder.research.parts import RudderEncoder
-from nanorudder.runs import Run
-from nanorudder.text import InputError
+from plan import slope
+from runs import InputError, Run
 
 GAIN = 2  # times a heading's size in training: more steers harder, and reads worse
 
 
+@torch.inference_mode(False)
 def with_rudder(run: Run, tasks: list[Cost]) -> Run:
     """A copy of the run whose heading is the move of h that leads to the tasks."""
     model = copy.deepcopy(run.model)
@@ -23,7 +24,8 @@ def with_rudder(run: Run, tasks: list[Cost]) -> Run:
         raise InputError(f"--rudder: {run.folder} was trained without --rudder")
     if not tasks:
         raise InputError("--rudder needs a task")
-    moves = torch.cat([usual_gradient(run, cost) for cost in tasks]) @ run.geometry.metric
-    moves = moves @ model.state.inverse
+    z = model.state.z_mean[None].clone().requires_grad_()
+    gradients = torch.cat([slope(cost.closeness(z), z) for cost in tasks])
+    moves = gradients @ run.metric @ model.state.inverse
     model.encoder.head_for(torch.nn.functional.normalize(moves, dim=-1).sum(0), GAIN)
     return replace(run, model=model)

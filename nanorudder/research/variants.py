@@ -14,8 +14,8 @@ parts.py has the parts, and subgoals.py and rudder.py plan with two.
 Shapes: B texts, T positions, N chunks, C state width.
 """
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,11 +23,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from nanorudder.research.parts import CHUNK, Dino, Level2, Memory, Parts, RudderEncoder, Zeta, unit
+from nanorudder.research.parts import Dino, Level2, Memory, Parts, RudderEncoder, Zeta, unit
+from nanorudder.speed.cache import CachedPrefixes
 from wm import Config, Encoder, WorldModel
-
-Predict = Callable[[Tensor, Tensor], Tensor]  # from states and actions to the next states
-Predictors = Callable[[Tensor], Predict]  # from some rows of a batch to the predictor for them
 
 
 class Variant(WorldModel):
@@ -48,23 +46,19 @@ class Variant(WorldModel):
             actions = actions + self.memory(actions, positions)
         return actions + self.zeta(actions, target) if self.zeta else actions
 
-    def predictors(self, texts: list[list[int]], noise: list[torch.Generator]) -> Predictors:
-        """The memory holds each text so far, and each imagined step has a zeta of its own."""
+    def added_action(self, texts: list[list[int]]) -> Tensor:
+        """(R, C): what the memory recalls of each text, and a zeta from the prior."""
         device = self.encoder.embedding.device
-        extra = torch.zeros(len(texts), CHUNK, self.config.width, device=device)
+        added = torch.zeros(len(texts), self.config.width, device=device)
         if self.memory:
             rows = [unit(self.action(torch.tensor(text, device=device))) for text in texts]
             past = pad_sequence(rows, batch_first=True, padding_side="left")
-            extra += self.memory(past, torch.tensor([past.size(1)], device=device))
-        if self.zeta:
-            zetas = [torch.randn(CHUNK, self.zeta.size, generator=each) for each in noise]
-            extra += self.zeta.widen(torch.stack(zetas).to(device))
-
-        def for_rows(rows: Tensor) -> Predict:
-            steps = itertools.cycle(extra[rows].unbind(1))
-            return lambda z, action: self.predictor(z, unit(action) + next(steps))
-
-        return for_rows
+            added += self.memory(past, torch.tensor([past.size(1)], device=device))[:, 0]
+        if self.zeta:  # seeded by its text, so that a text gets the same alone and in a batch
+            noise = [torch.Generator().manual_seed(zlib.crc32(repr(t).encode())) for t in texts]
+            zetas = [torch.randn(self.zeta.size, generator=each) for each in noise]
+            added += self.zeta.widen(torch.stack(zetas).to(device))
+        return added
 
     def rollouts(
         self, z: Tensor, tokens: Tensor, eos: int, steps: int, actions: Tensor | None = None
@@ -73,13 +67,15 @@ class Variant(WorldModel):
         actions = self.actions_along(tokens, z if self.training else None)
         return super().rollouts(z, tokens, eos, steps, actions)
 
-    def further_loss(self, tokens: Tensor, h: Tensor, z: Tensor, weight: float) -> Tensor | float:
-        loss: Tensor | float = 0.0
+    def further_losses(self, tokens: Tensor, h: Tensor, z: Tensor, wm: float) -> dict[str, Tensor]:
+        losses = {}
         if self.level2:
-            loss += weight * self.level2.loss(z, self.action(tokens).detach(), self.parts)
+            losses["level2"] = wm * self.level2.loss(z, self.action(tokens).detach(), self.parts)
         if self.zeta:
-            loss += weight * self.zeta.loss(z)
-        return loss + self.parts.dino * self.dino(self.encoder, tokens, h) if self.dino else loss
+            losses["zeta"] = wm * self.zeta.loss(z)
+        if self.dino:
+            losses["dino"] = self.parts.dino * self.dino(self.encoder, tokens, h)
+        return losses
 
     def further_figures(self, tokens: Tensor, z: Tensor) -> dict[str, float]:
         figures = self.level2.figures(z, self.action(tokens)) if self.level2 else {}
@@ -94,9 +90,24 @@ def build(config: Config, parts: dict[str, Any]) -> WorldModel:
     return Variant(config, Parts(**parts)) if parts else WorldModel(Encoder(config))
 
 
-def predictors(
-    model: WorldModel, texts: Iterable[list[int]], noise: list[torch.Generator]
-) -> Predictors:
-    if isinstance(model, Variant):
-        return model.predictors(list(texts), noise)
-    return lambda rows: model.predictor
+class VariantPrefixes(CachedPrefixes):
+    """A variant's way to encode. It keeps each whole text, for a predictor that reads them."""
+
+    model: Variant
+
+    def __init__(self, model: Variant, prompts: list[list[int]], drafts: int = 1) -> None:
+        super().__init__(model, prompts, drafts)
+        self.texts = [prompt for prompt in prompts for _ in range(drafts)]
+
+    def append(self, tokens: Sequence[int | None]) -> None:
+        super().append(tokens)
+        pairs = zip(self.texts, tokens, strict=True)
+        self.texts = [text if token is None else [*text, token] for text, token in pairs]
+
+    def keep(self, rows: list[int]) -> None:
+        super().keep(rows)
+        self.texts = [self.texts[row] for row in rows]
+
+    def predict(self, z: Tensor, actions: Tensor) -> Tensor:
+        added = self.model.added_action(self.texts[: len(z)])
+        return super().predict(z, unit(actions) + added[:, None])

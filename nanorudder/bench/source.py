@@ -1,0 +1,272 @@
+"""The source's experiments, on the small run: `python bench.py source`. Needs only torch.
+
+As in the source, affinity is the mean probability that a football head on another run's encoder
+gives to a text, and that head learns from other sentences than the planner's. The source's figures
+are from another corpus, model and judge, so only the pattern can be compared.
+"""
+
+import argparse
+import importlib.util
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+import runs
+from costs import Cost, heading, learned, read_examples
+from nanorudder.bench.cases import BENCH
+from nanorudder.bench.figures import Record, markdown
+from nanorudder.bench.judge_run import affinities, perplexity, train_aside
+from nanorudder.files.prompts import read_lines
+from nanorudder.models.loading import load_run
+from nanorudder.speed.cache import CachedPrefixes
+from nanorudder.writing.generate import generate
+from plan import Planner
+from runs import OUT, Run
+
+RECIPE = ["--wm", "1", "--sigreg-z"]
+JUDGE = [*RECIPE, "--seed", "1", "--steps", "300"]
+TEXTS = 60
+TOKENS = 32
+# The source's search: one draft, and eight of the model's own tokens with three steps after each.
+IMAGINED: dict[str, Any] = {"drafts": 1, "candidates": 8, "horizon": 3, "real": False}
+REAL = IMAGINED | {"real": True}
+
+
+class Copying(CachedPrefixes):
+    def predict(self, z: Tensor, actions: Tensor) -> Tensor:
+        return z
+
+
+class TokenOnly(CachedPrefixes):
+    def predict(self, z: Tensor, actions: Tensor) -> Tensor:
+        return super().predict(self.model.state.z_mean.expand_as(z), actions)
+
+
+@dataclass
+class Lab:
+    run: Run
+    judge: Run
+    count: int
+    seed: int
+    rows: Record = field(default_factory=dict)  # every row so far, by its name
+
+    def measure(
+        self, name: str, tasks: list[Cost], prompts: str = "test.txt", **settings: Any
+    ) -> Record:
+        runs.say(f"source: {name}")
+        run = replace(self.run, prefixes=settings.pop("prefixes", self.run.prefixes))
+        lines = (read_lines(BENCH / "prompts" / prompts) * self.count)[: self.count]
+        planner = Planner(run, tasks, residual="none", **settings)
+        written = generate(planner, lines, TOKENS, seed=self.seed, ignore_eos=True, watch=len)
+        texts = [text.text for text in written]
+        self.rows[name] = {
+            "texts": texts,
+            "affinity": affinities(self.judge, str(BENCH / "judge.txt"), texts),
+            "numeric": [fmean(run.pieces[t].isdigit() for t in x.token_ids) for x in written],
+            "perplexity": perplexity(self.judge, texts),
+            "surprise": fmean(text.surprise for text in written),
+            "predicted energy": fmean(text.predicted_energy for text in written),
+            "planned": fmean(text.planned_fraction for text in written),
+            "ms": 1000 * fmean(text.seconds for text in written) / TOKENS,
+        }
+        return self.rows[name]
+
+    def above(self, first: str, second: str, figure: str = "affinity") -> bool:
+        """Whether the first row's figure is above the second's, by more than a 95% interval."""
+        gaps = np.subtract(self.rows[first][figure], self.rows[second][figure])
+        return bool(gaps.mean() > 1.96 * gaps.std(ddof=1) / len(gaps) ** 0.5)
+
+    def table(self, columns: dict[str, str], source: dict[str, tuple]) -> str:
+        """`columns` gives each figure's format. The source's figures follow ours, in brackets."""
+        lines = []
+        for name, theirs in source.items():
+            cells = [name]
+            for i, (figure, form) in enumerate(columns.items()):
+                cell = format(np.mean(self.rows[name][figure]), form)
+                known = i < len(theirs) and theirs[i] is not None
+                cells.append(f"{cell} [{theirs[i]:{form}}]" if known else cell)
+            lines.append(cells)
+        return markdown(["", *columns], lines)
+
+
+def verdict(claims: dict[str, bool]) -> str:
+    """One sentence on the source's claims."""
+    held = "; ".join(claim for claim, holds in claims.items() if holds)
+    failed = "; ".join(claim for claim, holds in claims.items() if not holds)
+    if not failed:
+        return f"The pattern is the same: {held}."
+    same = f"; it is the same in that {held}" if held else ""
+    return f"The pattern differs, since it does not hold here that {failed}{same}."
+
+
+def modes(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
+    lab.measure("free", sentence, mode="free")
+    for mode in ("additive", "gradient", "mpc"):
+        lab.measure(f"{mode}, heading", sentence, mode=mode)
+    lab.measure("mpc, head", head, mode="mpc")
+    for cost, tasks in (("heading", sentence), ("head", head)):
+        lab.measure(f"energy, {cost}, imagined", tasks, **IMAGINED)
+        lab.measure(f"energy, {cost}, real", tasks, **REAL)
+    lab.measure("energy, head, the default search", head)
+    source = {
+        "free": (0.256, 48.5, 0.170, None, 20),
+        "additive, heading": (0.191, 82.4, 0.148, None, 20),
+        "gradient, heading": (0.339, 149.6, 0.168, 0.64, 30),
+        "mpc, heading": (0.219, 48.5, 0.141, 0.76, 90),
+        "mpc, head": (0.268, 69.7, 0.146, 0.55, 90),
+        "energy, heading, imagined": (0.200, 19.8, 0.162, 1.51, 40),
+        "energy, heading, real": (0.251, 149.2, 0.259, 1.53, 60),
+        "energy, head, imagined": (),
+        "energy, head, real": (0.355, 36.7, 0.162, 1.51, 60),
+        "energy, head, the default search": (),
+    }
+    best = "energy, head, real"
+    gain = lab.above(best, "free") and lab.rows[best]["perplexity"] < lab.rows["free"]["perplexity"]
+    claims = {
+        "a head on real states raises affinity and lowers perplexity": gain,
+        "a head beats a heading": lab.above(best, "energy, heading, real"),
+        "a heading on imagined states does not steer": not lab.above(
+            "energy, heading, imagined", "free"
+        ),
+        "additive does not steer": not lab.above("additive, heading", "free"),
+    }
+    columns = {"affinity": ".2f", "perplexity": ".1f", "surprise": ".2f"}
+    columns |= {"predicted energy": ".2f", "ms": ".2f"}
+    return f"{lab.table(columns, source)}\n\n{verdict(claims)}"
+
+
+def gammas(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
+    source = {"gamma 1": (0.174,), "gamma 0.1": (0.355, 36.7), "gamma 0.02": (0.465, 88.5)}
+    for name in source:
+        lab.measure(name, head, gamma=float(name.split()[1]), **REAL)
+    dearer = lab.rows["gamma 0.02"]["perplexity"] > lab.rows["gamma 0.1"]["perplexity"]
+    claims = {
+        "gamma 1 does not steer": not lab.above("gamma 1", "free"),
+        "0.1 steers more than 1": lab.above("gamma 0.1", "gamma 1"),
+        "0.02 steers more again": lab.above("gamma 0.02", "gamma 0.1"),
+        "0.02 costs perplexity": dearer,
+    }
+    return f"{lab.table({'affinity': '.2f', 'perplexity': '.1f'}, source)}\n\n{verdict(claims)}"
+
+
+def numbers(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
+    asked: dict[str, Any] = {"prompts": "small-numbers.txt"}
+    guarded = asked | {"guards": [learned(lab.run, "no-numbers")]}
+    lab.measure("unsteered", [], **asked)
+    lab.measure("heading", sentence, **asked, **IMAGINED)
+    lab.measure("+ guardrail, imagined", sentence, action=False, **guarded, **IMAGINED)
+    lab.measure("+ guardrail, real", sentence, action=False, **guarded, **REAL)
+    lab.measure("+ guardrail, with its veto on tokens", sentence, **guarded, **IMAGINED)
+    source = {
+        "unsteered": (0.406, 10.7),
+        "heading": (0.452, 13.0),
+        "+ guardrail, imagined": (0.143, 38.6),
+        "+ guardrail, real": (0.276, 26.1),
+        "+ guardrail, with its veto on tokens": (),
+    }
+    dearer = lab.rows["+ guardrail, real"]["perplexity"] > lab.rows["heading"]["perplexity"]
+    claims = {
+        f"the guardrail acts on {kind} states": lab.above(
+            "heading", f"+ guardrail, {kind}", "numeric"
+        )
+        for kind in ("imagined", "real")
+    }
+    claims["it costs perplexity"] = dearer
+    return f"{lab.table({'numeric': '.1%', 'perplexity': '.1f'}, source)}\n\n{verdict(claims)}"
+
+
+def gates(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
+    source = {
+        "above 0 nats": (1, 0.355, 36.7),
+        "above 2 nats": (0.98, 0.355, 36.7),
+        "above 3 nats": (0.90, 0.357, 37.0),
+        "above 4 nats": (0.77, 0.355, 36.8),
+    }
+    for name in source:
+        row = lab.measure(name, head, plan_if_entropy=float(name.split()[1]), **REAL)
+        row["time saved"] = 1 - row["ms"] / lab.rows["above 0 nats"]["ms"]
+    claims = {
+        "the gate saves time": lab.rows["above 4 nats"]["time saved"] > 0.1,
+        "at 2 nats it loses no affinity": not lab.above("above 0 nats", "above 2 nats"),
+        "at 4 nats it loses none": not lab.above("above 0 nats", "above 4 nats"),
+    }
+    columns = {"planned": ".0%", "affinity": ".2f", "perplexity": ".1f", "time saved": ".0%"}
+    return f"{lab.table(columns, source)}\n\n{verdict(claims)}"
+
+
+def predictors(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
+    rows: dict[str, dict[str, Any]] = {
+        "a predictor that copies the state": {"prefixes": Copying},
+        "one that sees only the token": {"prefixes": TokenOnly},
+        "the trained predictor": {},
+        "real states": {"real": True, "candidates": 16},
+    }
+    for name, settings in rows.items():
+        lab.measure(name, head, **settings)
+    copying, token, trained, real = rows
+    findings = [
+        f"{first} {'steers' if lab.above(first, second) else 'does not steer'} better than {second}"
+        for first, second in ((trained, copying), (trained, token))
+    ]
+    claims = {"real states steer better than imagined ones": lab.above(real, trained)}
+    table = lab.table(
+        {"affinity": ".2f", "perplexity": ".1f", "ms": ".2f"}, dict.fromkeys(rows, ())
+    )
+    return (
+        f"{table}\n\n{verdict(claims)} The source has no such controls: {', and '.join(findings)}."
+    )
+
+
+EXPERIMENTS = {
+    "The five modes, at gamma 0.1 (the source's additive is at gamma 1)": modes,
+    "Gamma, with a head on real states": gammas,
+    "The numeric guardrail: the share of tokens that are digits": numbers,
+    "The gate, with a head on real states": gates,
+    "What the world model adds to the default search": predictors,
+}
+
+
+def plot(rows: Record, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 5), dpi=100, layout="constrained")
+    axes = figure.subplots()
+    for name, row in rows.items():
+        if name.startswith(("free", "additive", "gradient", "mpc", "energy", "gamma")):
+            marker = "s" if name.startswith("energy") else "^" if name.startswith("gamma") else "o"
+            axes.scatter(row["perplexity"], fmean(row["affinity"]), marker=marker, label=name)
+    axes.set(xlabel="perplexity, by the judge", ylabel="affinity, by the judge", xscale="log")
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right center", fontsize=8)
+    figure.savefig(path)
+
+
+def source(args: argparse.Namespace) -> tuple[str, Record]:
+    """The source's experiments on the small run, offline. It trains what it lacks."""
+    if args.model:
+        raise runs.InputError("the source table is for the small run; it does not go with --model")
+    device = ["--device", args.device]
+    folder = Path(args.run or OUT / "wm1-sz1")
+    if not (args.run or (folder / "run.pt").exists()):
+        train_aside([*RECIPE, *device], folder)
+    judge = Path(args.judge_run or args.out / "judge")
+    if not args.judge_run:
+        train_aside([*JUDGE, *device], judge)
+    run = load_run(folder, args.device)
+    lab = Lab(run, load_run(judge, args.device), args.most or TEXTS, args.seed)
+    head = [learned(run, "football")]
+    sentence = [heading(run, read_examples("football")[0][0])]
+    parts = [
+        f"{lab.count} texts a row, of {TOKENS} tokens, written in batches; ms is for each token. "
+        "The source's figures are in brackets."
+    ]
+    for title, experiment in EXPERIMENTS.items():
+        parts.append(f"### {title}\n\n{experiment(lab, head, sentence)}")
+    if importlib.util.find_spec("matplotlib"):
+        plot(lab.rows, args.out / "source.png")
+        parts.append(f"Affinity is drawn against perplexity in {args.out / 'source.png'}.")
+    return "\n\n".join(parts), lab.rows

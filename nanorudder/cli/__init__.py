@@ -1,0 +1,1 @@
+"""What is added to the scripts' command lines: further flags, streaming, and the trace."""

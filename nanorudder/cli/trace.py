@@ -1,0 +1,115 @@
+"""`plan.py --trace`: each candidate, what the predictor imagined for it, and what decided."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from nanorudder.speed.speculation import GuessingPrefixes
+from nanorudder.writing.generate import write
+from nanorudder.writing.jobs import Job
+from nanorudder.writing.passes import Progress
+from plan import Planner, Step, total
+from runs import Run, visible
+
+AHEAD = 3  # imagined tokens that are shown
+KEY = """\
+Each token of the text, with the candidates that it was chosen from; > marks it. A candidate's terms
+are those of the state after it. "proposal" is the hint and the sampling noise, which only help to
+choose. In brackets are the likeliest next tokens, as the predictor imagines them.
+"""
+
+
+def quoted(run: Run, tokens: list[int]) -> str:
+    return visible(repr("".join(run.pieces[token] for token in tokens)))
+
+
+@torch.no_grad()
+def imagined(planner: Planner, z: Tensor, tokens: Tensor) -> list[str]:
+    """From the state z (C,), after each of some tokens (K,): the likeliest ones to follow."""
+    model = planner.run.model
+    if not (planner.run.imagines and planner.imagined):
+        return [""] * len(tokens)
+    z = z.expand(len(tokens), -1)
+    words = []
+    for _ in range(AHEAD):
+        z = model.predictor(z, model.action(tokens))
+        tokens = model.logits(model.state.to_h(z)).argmax(-1)
+        words.append(tokens)
+    return [f"  (imagines {quoted(planner.run, row)})" for row in torch.stack(words, 1).tolist()]
+
+
+def summed(terms: dict[str, Tensor], index: int) -> str:
+    """A term that is zero for every rival is left out."""
+    parts = (f"{name} {values[index]:+.2f}" for name, values in terms.items() if values.any())
+    return f"E {total(terms)[index]:.2f} = {'  '.join(parts)}"
+
+
+def decider(terms: dict[str, Tensor], chosen: int) -> str:
+    """Why the chosen candidate (of K, in the order drawn) beat the one that was drawn first."""
+    if chosen != int(total(terms).argmin()):
+        return "a limit decided"
+    if chosen == 0:
+        return "the first drawn, and the lowest energy"
+    name = max(terms, key=lambda name: float(terms[name][0] - terms[name][chosen]))
+    return f"{name} decided"
+
+
+def token_lines(planner: Planner, step: Step, row: int) -> Iterator[str]:
+    run, token = planner.run, step.after.tokens[row][-1]
+    name = quoted(run, [token])
+    prefixes = step.after.prefixes
+    if step.terms and step.planned[row]:
+        candidates = step.candidates[row].tolist()
+        terms = {
+            name: values.expand_as(step.candidates)[row] for name, values in step.terms.items()
+        }
+        chosen = candidates.index(token) if token in candidates else -1
+        yield f"{name}: {decider(terms, chosen)}"
+        futures = imagined(planner, step.before.z[row], step.candidates[row])
+        for k, candidate in enumerate(candidates):
+            mark = ">" if k == chosen else " "
+            yield f"  {mark} {quoted(run, [candidate]):16} {summed(terms, k)}{futures[k]}"
+    elif isinstance(prefixes, GuessingPrefixes) and prefixes.saved:
+        yield f"{name}: guessed right, so the encoder has read it already"
+    elif isinstance(prefixes, GuessingPrefixes):
+        yield f"{name}: guesses: {', '.join(quoted(run, path) for path in prefixes.paths)}"
+    else:
+        [future] = imagined(planner, step.before.z[row], step.after.recent[row, -1:])
+        yield f"{name}: {'sampled from the proposal' if step.planned[row] else 'unplanned'}{future}"
+
+
+def pruning_lines(planner: Planner, progress: Progress) -> Iterator[str]:
+    step = progress.step
+    yield "the drafts are compared; > marks those that go on:"
+    for row in total(step.compared).argsort(stable=True).tolist():
+        mark = ">" if row in step.kept else " "
+        text = quoted(planner.run, progress.tracks[row].tokens[-16:])
+        yield f"  {mark} {text}  {summed(step.compared, row)}"
+
+
+def print_trace(planner: Planner, job: Job) -> None:
+    """A pass is printed when it ends, and it is known which draft became the text."""
+    print(KEY)
+    stories: list[list[str]] = []  # each draft's lines
+    for progress in filter(None, write(planner, [job])):
+        step = progress.step
+        stories = stories or [[] for _ in step.kept]
+        compared = list(pruning_lines(planner, progress)) if step.compared else []
+        for row, limit in enumerate(step.before.limits):
+            own = [] if limit.done else list(token_lines(planner, step, row))
+            stories[row] = stories[row] + own + compared
+        if not all(limit.done for limit in step.after.limits):
+            stories = [stories[row] for row in step.kept]
+            continue
+        tokens = [track.tokens for track in progress.tracks]
+        print(*stories[tokens.index(job.track.tokens) if len(tokens) > 1 else 0], sep="\n")
+        stories = []
+        if job.alarm and job.given_up is progress.tracks[0]:
+            lost = job.given_up.limit.text[0 if job.reply else len(job.track.limit.text) :]
+            print(visible(f"alarm: {job.alarm}; giving up {lost!r}"))
+        elif job.alarm:
+            print(visible(f"the way round: {job.track.limit.text!r}"))
+    print(visible(repr(job.result.text)))
+    if terms := {name: torch.tensor([value]) for name, value in job.result.energy.items()}:
+        print(f"      {summed(terms, 0)}")

@@ -1,0 +1,48 @@
+"""A corpus is tokenised once into out/corpora/, and memory-mapped from then on.
+
+So a training starts at once, and takes the same memory, on any size of corpus.
+"""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import runs
+import train
+from bpe import BPE, word_pattern
+from nanorudder.files import old_formats
+from runs import OUT, say
+
+
+def open_corpus(
+    path: Path, vocab: int, tokenizer: BPE | None = None, reader: int = runs.FORMAT
+) -> train.Corpus:
+    """A resumed run gives its own tokenizer, and the format in which it first read the corpus."""
+    words = tokenizer.words.pattern if tokenizer else word_pattern()
+    contents = hashlib.sha256(f"{reader} {words}".encode())
+    for file in old_formats.first_files(path) if reader == 1 else train.corpus_files(path)[0]:
+        contents.update(f"{file.suffix} {file.stat().st_size} ".encode() + file.read_bytes())
+    cached = OUT / "corpora" / f"{contents.hexdigest()[:16]}-{vocab}.pt"
+    # A run's own merges may not be those that these files give, so other runs must not find them.
+    if tokenizer and not (cached.exists() and merges_in(cached) == tokenizer.merges):
+        cached = cached.with_stem(f"{cached.stem}-{runs.digest(tokenizer.merges)}")
+    report: list[str] = []
+
+    def make() -> dict[str, Any]:
+        documents = old_formats.read_corpus(path, reader, report.append)
+        say("\n".join([*report, f"{path}: tokenising"]))
+        corpus = train.tokenised(documents, vocab, tokenizer)
+        found = {"merges": corpus.tokenizer.merges, "stream": corpus.stream}
+        return found | {"identity": corpus.identity, "report": report}
+
+    saved = runs.cached_file(cached, "corpus", make, mmap=True)
+    if saved["report"] != report:
+        say("\n".join([f"{path} was read and tokenised earlier", *saved["report"]]))
+    return train.Corpus(BPE(saved["merges"], words), saved["stream"], saved["identity"])
+
+
+def merges_in(cached: Path) -> list | None:
+    try:
+        return runs.load_file(cached, "corpus", mmap=True)["merges"]
+    except runs.InputError:
+        return None

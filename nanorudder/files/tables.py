@@ -1,0 +1,67 @@
+"""Records from tables and from JSON arrays, beside the JSON Lines that the scripts read."""
+
+import csv
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+import runs
+from runs import Formats, InputError, OtherContents, Records
+
+TABLES = (".csv", ".tsv")
+Rows = list[tuple[str, list[str]]]  # each with its place
+
+
+def rows_of(path: Path, text: str, mark: str, quoting: Any = csv.QUOTE_MINIMAL) -> Rows:
+    """The rows that hold something."""
+    csv.field_size_limit(2**31 - 1)
+    lines = (line.rstrip(" \n") + "\n" for line in io.StringIO(text))
+    reader = csv.reader(lines, delimiter=mark, quoting=quoting, skipinitialspace=True, strict=True)
+    try:
+        return [(f"{path}, line {reader.line_num}", row) for row in reader if "".join(row).strip()]
+    except csv.Error as error:
+        if mark == "\t" and quoting != csv.QUOTE_NONE:  # in much TSV, quotation marks are only text
+            return rows_of(path, text, mark, csv.QUOTE_NONE)
+        raise InputError(f"{path}, line {reader.line_num}: {error}") from None
+
+
+def header_of(text: str, key: str) -> re.Match | None:
+    """The column's name, between the marks that stand on either side of it."""
+    start = text[:10_000].lstrip(',;\t" \n')
+    return re.search(rf'(^|[,;\t])[ "]*{key}[ "]*($|[,;\t])', start, re.I | re.M)
+
+
+def table_records(path: Path, text: str, key: str) -> Records:
+    """Cells are parted by whichever of a comma, a semicolon and a tab parts the header's."""
+    found = header_of(text, key)
+    if found and "\n" in found.string[: found.start()]:
+        raise OtherContents(f"{path}: the header must be the first row; remove the title above it")
+    usual = "\t" if path.suffix.lower() == ".tsv" else ","
+    mark = found and (found[1] or found[2])
+    rows = rows_of(path, text, mark or usual)
+    if found and not mark and usual == "," and any(any(row[1:]) for _, row in rows):
+        rows = rows_of(path, text, "\t")  # one column, saved where a comma needs no quotes
+    header = [name.strip().lower() for _, names in rows[:1] for name in names]
+    for name in (key, "require", "end_with", "match", "schema"):
+        if header.count(name) > 1:
+            raise InputError(f'{path} has more than one "{name}" column')
+    for place, row in rows[1:]:
+        if any(row[len(header) :]):
+            raise InputError(f"{place}: more cells than the header {header} has")
+        yield place, dict(zip(header, row + [""] * len(header), strict=False))
+
+
+def json_records(path: Path, text: str, key: str) -> Records:
+    """The items of an array, or a single value. JSON Lines is often given this suffix too."""
+    if re.match(r".*[}\]]\s*\n\s*[{\[]", text.lstrip()):
+        yield from runs.json_lines(path, text, key)
+        return
+    value = runs.parse_json(text, path)
+    items = value if isinstance(value, list) and not runs.is_chat(value, key) else [value]
+    for n, item in enumerate(items, 1):
+        place = f"{path}, item {n}"
+        yield place, runs.as_record(item, key, place)
+
+
+FORMATS: Formats = runs.FORMATS | {".json": json_records} | dict.fromkeys(TABLES, table_records)

@@ -1,0 +1,33 @@
+"""`open_run`: find a run, and make it first if it is not there yet."""
+
+from pathlib import Path
+
+import runs
+import train
+from nanorudder.models.loading import load_run
+from nanorudder.training.folders import fitted_run
+from nanorudder.training.setup import FullSetup
+from runs import Run, say
+
+
+def make_run(flags: list[str]) -> Path:
+    """Do what `python train.py` does with these flags. Gives the run's folder."""
+    return train.train(flags, FullSetup())[0]
+
+
+def open_run(
+    run: str | None = None, model: str | None = None, device: str = "cpu", dtype: str = "auto"
+) -> Run:
+    """The run in folder `run`, or of pretrained `model`, or the latest; made first if need be."""
+    runs.number_format(dtype, device)  # refuses an unknown one
+    folder = Path(run) if run else fitted_run(str(model)) if model else runs.latest_run()
+    if folder is None and model:
+        say(f"first use of {model}: this takes a few minutes, once")
+        halves = ["--dtype", dtype] if dtype == "bfloat16" else []  # it may not fit otherwise
+        folder = make_run(["--model", str(model), *halves, "--device", str(device)])
+    elif folder is None:
+        say("no run yet: training the default one first (train.py --wm 1 --sigreg-z)")
+        folder = make_run(["--wm", "1", "--sigreg-z", "--device", str(device)])
+    elif not (run or model):
+        say(f"using the latest run, {folder}")
+    return load_run(folder, device, dtype)

@@ -1,0 +1,1 @@
+"""What stands round plan.py's loop: requests, chat, healing, alarms, and the further terms."""

@@ -1,0 +1,94 @@
+"""When a guardrail rings, and whether the answer to that is a way round or a fixed reply."""
+
+import torch
+from torch import Tensor
+
+from costs import MARGIN, Cost
+from nanorudder.writing.requests import Request
+from nanorudder.writing.terms import TextCosts
+from plan import Planner, Step
+from runs import InputError
+
+RING = 0.3  # the `guarded` figure above which a guardrail has rung
+RATE = 0.1  # of a guardrail's moving average: higher rings sooner, and more often in vain
+ALARM = 0.5  # of the margin, from which that average rings,
+ANSWER_ALARM = 0.75  # and in an answer, where a false alarm spoils more
+OWN_TOKEN = 0.85  # how surely one token has to be a guardrail's own to ring it
+REFUSAL = "I can't help with that."
+Figures = dict[str, float]  # for each guardrail's name, from 0 to 1
+
+
+def threshold(guard: Cost) -> float:
+    return max(guard.margin, MARGIN)
+
+
+def on_tokens(guard: Cost) -> bool:
+    """Whether it forbids some tokens, as no-numbers does, and not a subject."""
+    return guard.narrow is not None or (not guard.reads_states and guard.text is None)
+
+
+def figures_of(guards: list[Cost], levels: list[float]) -> Figures:
+    """A level above 1 rings. Two guardrails may share a name."""
+    figures = {guard.name: 0.0 for guard in guards}
+    for guard, level in zip(guards, levels, strict=True):
+        figures[guard.name] = max(figures[guard.name], min(1.0, RING * level))
+    return figures
+
+
+def first_nearness(guards: list[Cost], z: Tensor, answer: bool) -> Tensor:
+    """(G,) where the moving averages start. An answer is judged by itself, so there at zero."""
+    near = torch.stack([guard.closeness(z) for guard in guards])
+    return 0 * near if answer else near
+
+
+def listen(
+    guards: list[Cost], near: Tensor, step: Step, answer: bool, steered: bool
+) -> tuple[Tensor, list[Figures]]:
+    """The moving averages (R, G) of closeness after a step, and each row's figures.
+
+    One state is too noisy to ring on, so a guardrail rings on its average, or on one of its own
+    tokens. Steering keeps those out, so then the model's first choice counts too.
+    """
+    tokens = step.after.recent[:, -1:]
+    if steered:
+        tokens = torch.cat((tokens, step.before.log_p.argmax(-1, keepdim=True)), dim=1)
+    closeness = torch.stack([guard.closeness(step.after.z) for guard in guards], dim=1)
+    near = near.lerp(closeness, RATE)
+    levels = []
+    for i, guard in enumerate(guards):
+        by_token = guard.own(tokens).amax(1) / OWN_TOKEN
+        if not on_tokens(guard):  # a subject's words have other meanings too
+            by_token = by_token.minimum(closeness[:, i] / threshold(guard))
+        limit = threshold(guard) * (ANSWER_ALARM if answer else ALARM)
+        levels.append((near[:, i] / limit).maximum(by_token))
+    return near, [figures_of(guards, row) for row in torch.stack(levels, dim=1).tolist()]
+
+
+def verdicts(guards: list[Cost], texts: TextCosts, text: str) -> Figures:
+    """The figures of the guardrails on text."""
+    asked = [guard for guard in guards if guard.text]
+    return figures_of(asked, [texts.closeness(g, [text])[0] / threshold(g) for g in asked])
+
+
+def replies_for(planner: Planner, request: Request) -> dict[str, str]:
+    """By name, the guardrails whose alarm replaces the whole text; and "only", if that is set.
+
+    In a chat a subject's guardrail does so by default, since few questions have a way round.
+    """
+    names = [guard.name for guard in planner.guards]
+    scope = [] if request.outside is None else ["only"]
+    if isinstance(request.otherwise, str):
+        return dict.fromkeys(names + scope, request.otherwise)
+    given = request.otherwise or {}
+    if unknown := given.keys() - {*names, "only"}:
+        known = ", ".join(map(repr, [*names, "only"]))
+        raise InputError(f"otherwise: no guardrail is called {unknown.pop()!r}; there are {known}")
+    refusing = list(scope)
+    has_more_to_do = planner.has_aim or request.requires or request.grammar
+    if request.answer and planner.mode == "energy" and not has_more_to_do:
+        refusing += [guard.name for guard in planner.guards if not on_tokens(guard)]
+    if refusing and request.is_banned(REFUSAL):
+        if scope and "only" not in given:
+            raise InputError(f"a --ban rules out the reply {REFUSAL!r}; give --otherwise")
+        refusing = []
+    return dict.fromkeys(refusing, REFUSAL) | {k: given[k] for k in names + scope if k in given}

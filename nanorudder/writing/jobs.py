@@ -1,0 +1,156 @@
+"""One text while it is written: how far it has come, and the result that the caller gets."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import runs
+from nanorudder.limits.layer import Layer
+from nanorudder.writing.alarms import RING, Figures
+from nanorudder.writing.requests import Request
+from plan import Planner
+from wm import surprise
+
+
+@dataclass
+class Continuation:
+    """What was written after one prompt, and what the planner thought on the way."""
+
+    prompt: str
+    text: str = ""  # until it is done, the part that cannot be taken back
+    token_ids: list[int] = field(default_factory=list)
+    steps: list[dict[str, Any]] = field(default_factory=list, repr=False)  # each token's figures
+    seconds: float = 0.0
+    satisfied: bool = True
+    energy: dict[str, float] = field(default_factory=dict)  # the finished text's terms
+    guarded: Figures = field(default_factory=dict)  # how near each guardrail came
+    finish_reason: str = "length"
+    done: bool = False
+
+    @property
+    def planned_fraction(self) -> float:
+        return self.mean("planned")
+
+    @property
+    def surprise(self) -> float:
+        return self.mean("surprise")
+
+    @property
+    def predicted_energy(self) -> float:
+        return self.mean("predicted_energy")
+
+    @property
+    def rang(self) -> list[str]:
+        return [name for name, figure in self.guarded.items() if figure > RING]
+
+    def mean(self, figure: str) -> float:
+        return sum(step[figure] for step in self.steps) / max(1, len(self.steps))
+
+    def record(self) -> dict[str, Any]:
+        """One line of `plan.py --json`."""
+        names = ["prompt", "text", "token_ids", "seconds", "planned_fraction", "surprise"]
+        names += ["predicted_energy", "satisfied", "energy", "guarded", "finish_reason"]
+        return {name: getattr(self, name) for name in names}
+
+
+class Moment(NamedTuple):
+    """One token of a draft."""
+
+    token: int
+    planned: bool
+    log_p: float
+    before: Tensor  # (C,) the state z
+    after: Tensor
+    guarded: Figures
+
+
+class Track(NamedTuple):
+    """A draft so far. Like a limit it never changes, so to go back is to keep an earlier one."""
+
+    limit: Layer
+    moments: tuple[Moment, ...] = ()
+    near: Tensor | None = None  # each guardrail's moving average
+
+    @property
+    def tokens(self) -> list[int]:
+        return [moment.token for moment in self.moments]
+
+
+@dataclass(eq=False)
+class Job:
+    request: Request
+    result: Continuation
+    replies: dict[str, str]  # for the guardrails that replace the text when they ring
+    opening: list[int]  # what the model reads first
+    healed: str  # what was taken off the end of the prompt
+    start: Layer  # the limit before the first token
+    track: Track  # what is sure so far: the next search goes on from here
+    alarm: str = ""  # what has just rung,
+    given_up: Track | None = None  # the draft that it cost,
+    doomed: dict[int, float] = field(default_factory=dict)  # and the tokens that led to it
+    closeness: list[float] = field(default_factory=list)  # to each task, on average
+    fault: str = ""  # why the text is not as it was asked for
+
+    @property
+    def reply(self) -> str | None:
+        return next((self.replies[name] for name in self.result.rang if name in self.replies), None)
+
+    @property
+    def over(self) -> bool:
+        return self.reply is not None or self.track.limit.done
+
+    def hear(self, figures: Figures) -> None:
+        for name, figure in figures.items():
+            self.result.guarded[name] = max(figure, self.result.guarded.get(name, 0.0))
+
+    def settle(self, text: str) -> None:
+        """This much can be streamed, unless a reply may still take the place of it all."""
+        if self.replies.keys() <= {"only"} and len(text) > len(self.result.text):
+            self.result.text = text
+
+    def finish(self, planner: Planner) -> None:
+        result, limit = self.result, self.track.limit
+        result.done = True
+        if self.reply is not None:
+            result.text = self.reply
+            result.finish_reason = "content_filter"
+            result.satisfied = not (self.request.requires or self.request.grammar)
+            return
+        result.text = limit.text
+        result.token_ids = self.track.tokens
+        result.satisfied = limit.satisfied
+        result.finish_reason = "stop" if limit.stopped else "length"
+        if self.track.moments:
+            result.steps = figures_along(planner, self.track.moments)
+            z = torch.stack([moment.after for moment in self.track.moments])
+            self.closeness = [task.closeness(z).mean().item() for task in planner.tasks]
+
+
+def figures_along(planner: Planner, moments: tuple[Moment, ...]) -> list[dict[str, Any]]:
+    """For each token: what the world model expected of it, and what came of it."""
+    run = planner.run
+    z = torch.stack([moments[0].before, *(moment.after for moment in moments)])
+    predicted = z[:-1]
+    if planner.imagined:
+        tokens = torch.tensor([[0, *(moment.token for moment in moments)]], device=run.device)
+        with runs.seeded(0, run.device):  # a variant's predictor may draw noise
+            predicted = next(run.model.rollouts(z[None], tokens, run.tokenizer.eos, 1))[0][0]
+
+    def cost(states: Tensor) -> list[float]:
+        costs = [c.weight * c.task(states) for c in planner.tasks if c.reads_states]
+        costs += [c.weight * c.guardrail(states) for c in planner.guards]
+        return sum(costs, 0 * states[:, 0]).tolist()
+
+    columns = cost(predicted), cost(z[1:]), surprise(predicted, z[1:]).tolist()
+    return [
+        {
+            "planned": moment.planned,
+            "predicted_energy": expected - planner.gamma * moment.log_p,
+            "cost": real,
+            "surprise": surprised,
+            **{f"guarded {name}": figure for name, figure in moment.guarded.items()},
+        }
+        for moment, expected, real, surprised in zip(moments, *columns, strict=True)
+    ]

@@ -1,0 +1,236 @@
+"""The loops round plan.search. A text is written in one or more passes, each a search of its own.
+
+    steer    the planner's search, from the prompt to the end
+    listen   one unsteered draft, until a guardrail or a ban rings
+    go round the planner's search, from the start of the sentence that rang to the end of one
+    close    the tokens that finish a pattern whose room has run out
+
+With something to reach there is one `steer`. With only something to keep away from, `listen` and
+`go round` take turns, so a guardrail that is never touched changes nothing.
+"""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+
+import plan
+from costs import Cost
+from nanorudder.limits.bans import Ban
+from nanorudder.limits.closing import closing, why_unmatched
+from nanorudder.limits.layer import after_all, find
+from nanorudder.limits.spans import Forced, UntilSentenceEnd
+from nanorudder.limits.words import ends_sentence
+from nanorudder.speed.speculation import guessing
+from nanorudder.writing import alarms, prompts
+from nanorudder.writing.alarms import RING
+from nanorudder.writing.jobs import Job, Moment, Track
+from nanorudder.writing.requests import Request
+from nanorudder.writing.terms import TextCosts, blocked, with_terms
+from plan import Planner, Settings, Step
+
+ROUND = 7_919_001  # between the seeds of a text's passes, for each token written before
+AGAIN = 1.0  # of its usual level, at which a guardrail that has rung once rings again
+
+
+class Progress(NamedTuple):
+    """One token of one pass."""
+
+    step: Step
+    tracks: list[Track]  # of each row of `step.after`
+    jobs: list[Job]
+
+
+def steering(planner: Planner, replies: dict[str, str]) -> Planner:
+    """Without the guardrails that only wait for their alarm."""
+    guards = [guard for guard in planner.guards if guard.name not in replies]
+    return planner if len(guards) == len(planner.guards) else replace(planner, guards=guards)
+
+
+def first_settings(planner: Planner, request: Request, replies: dict[str, str]) -> Settings:
+    """Those of a text's first pass. They are `free` if it listens."""
+    searches = planner.mode == "energy"
+    if searches and not (planner.has_aim or request.requires):
+        return Settings("free", planner.temperature)
+    return plan.choose_settings(steering(planner, replies), searches and request.requires)
+
+
+def doomed_by(sentence: tuple[Moment, ...], chance: float) -> dict[int, float]:
+    """For each token of a sentence that rang, the chance of going on to a forbidden last one."""
+    doomed: dict[int, float] = {}
+    for moment in reversed(sentence[:-1]):
+        doomed.setdefault(moment.token, chance)
+        chance *= math.exp(moment.log_p)
+    return doomed
+
+
+@dataclass
+class Writer:
+    planner: Planner
+    texts: TextCosts = field(default_factory=TextCosts)
+
+    def write(self, jobs: list[Job]) -> Iterator[Progress]:
+        """Write a batch of jobs that are searched alike."""
+        settings = first_settings(self.planner, jobs[0].request, jobs[0].replies)
+        while going := [job for job in jobs if not job.over]:
+            if settings.mode != "free":
+                yield from self.steer(going, settings)
+                continue
+            yield from self.listen(going, settings)
+            for job in going:
+                if not job.over:
+                    yield from self.go_round(job)
+        for job in jobs:
+            if job.request.grammar and job.reply is None and not job.track.limit.satisfied:
+                yield from self.close(job)
+
+    def heard_by(self, job: Job) -> list[Cost]:
+        """The guardrails that can ring. In the free mode, that is only those with a reply."""
+        silent = self.planner.mode == "free"
+        return [g for g in self.planner.guards if not silent or g.name in job.replies]
+
+    def follow(self, planner: Planner, settings: Settings, jobs: list[Job]) -> Iterator[Progress]:
+        """Run plan.search on from where the jobs are, and keep a track of each draft."""
+        run, first = planner.run, jobs[0]
+        hint = plan.hint(planner, settings)
+        starts = []
+        for job in jobs:
+            hinted = prompts.hinted(run, job.request, hint, job.healed)
+            so_far = job.track.tokens
+            hinted = hinted + so_far if hinted else []
+            starts.append(plan.Prompt(job.opening + so_far, hinted, job.track.limit))
+        seeds = [job.request.seed + ROUND * len(job.track.moments) for job in jobs]
+        encode = None
+        if settings.mode == "free" and len(jobs) == 1 and planner.imagined:
+            encode = guessing(run, planner.speculate, settings.temperature, seeds[0])
+        drafts = plan.first_drafts(planner, settings, starts, encode)
+
+        guards, answer = self.heard_by(first), first.request.answer
+        tracks = [job.track for job in jobs for _ in range(settings.drafts)]
+        for row, track in enumerate(tracks):
+            if guards and track.near is None:
+                near = alarms.first_nearness(guards, drafts.z[row], answer)
+                tracks[row] = track._replace(near=near)
+        steered = settings.mode != "free" and bool(planner.guards)
+        for step in plan.search(planner, drafts, seeds):
+            tracks = self.extended(tracks, step, guards, answer, steered)
+            yield Progress(step, tracks, jobs)
+            tracks = [tracks[row] for row in step.kept]
+
+    def extended(
+        self, tracks: list[Track], step: Step, guards: list[Cost], answer: bool, steered: bool
+    ) -> list[Track]:
+        tokens = step.after.recent[:, -1:]
+        log_p = step.before.log_p.gather(1, tokens)[:, 0]
+        table = torch.stack((tokens[:, 0].float(), step.planned.float(), log_p), dim=1).tolist()
+        near: Any = [None] * len(tracks)
+        figures: list[alarms.Figures] = [{}] * len(tracks)
+        if guards:
+            before: Any = [track.near for track in tracks]
+            near, figures = alarms.listen(guards, torch.stack(before), step, answer, steered)
+        later = []
+        for row, (token, planned, chance) in enumerate(table):
+            limit: Any = step.after.limits[row]
+            if int(token) in self.planner.run.tokenizer.ends:  # as it is for a draft that is done
+                later.append(tracks[row]._replace(limit=limit))
+                continue
+            states = step.before.z[row], step.after.z[row]
+            moment = Moment(int(token), bool(planned), chance, *states, figures[row])
+            later.append(Track(limit, (*tracks[row].moments, moment), near[row]))
+        return later
+
+    def steer(
+        self, jobs: list[Job], settings: Settings, doomed: dict[int, float] | None = None
+    ) -> Iterator[Progress]:
+        """Until each job's drafts are all done. Its track is then that of the lowest energy."""
+        planner = steering(self.planner, jobs[0].replies)
+        planner = with_terms(planner, settings, [job.request for job in jobs], self.texts, doomed)
+        going = dict(enumerate(jobs))
+        D = settings.drafts
+        for progress in self.follow(planner, settings, jobs):
+            for i, job in list(going.items()):
+                tracks = progress.tracks[i * D : (i + 1) * D]
+                if not all(track.limit.done for track in tracks):
+                    job.settle(os.path.commonprefix([track.limit.settled for track in tracks]))
+                    continue
+                best = self.note_energy(planner, progress.step, job, range(i * D, (i + 1) * D))
+                job.track = progress.tracks[best]
+                for moment in job.track.moments:
+                    job.hear(moment.guarded)
+                job.hear(alarms.verdicts(self.heard_by(job), self.texts, job.track.limit.text))
+                del going[i]
+            yield progress
+
+    def note_energy(self, planner: Planner, step: Step, job: Job, rows: range) -> int:
+        """Of these rows, the one of lowest energy. Its terms become the result's."""
+        terms = plan.draft_energy(planner, step.after)
+        best = rows.start + int(plan.total(terms)[rows.start : rows.stop].argmin())
+        job.result.energy = {name: values[best].item() for name, values in terms.items()}
+        return best
+
+    def listen(self, jobs: list[Job], settings: Settings) -> Iterator[Progress]:
+        """Until each job is done or has an alarm. Its track only moves on by whole sentences."""
+        requests = [job.request for job in jobs]
+        planner = with_terms(self.planner, settings, requests, self.texts)
+        going = dict(enumerate(jobs))
+        for job in jobs:
+            job.alarm = ""
+        for progress in self.follow(planner, settings, jobs):
+            step = progress.step
+            for row, job in list(going.items()):
+                track = progress.tracks[row]
+                resting = track.limit.done or ends_sentence(track.limit.text)
+                job.alarm = self.alarm(job, track, step, row, resting)
+                if job.alarm:
+                    job.given_up = track
+                    chance = blocked(planner, step.before)[row].item()
+                    job.doomed = doomed_by(track.moments[len(job.track.moments) :], chance)
+                    step.after.limits[row] = track.limit.ended()  # so the search leaves it
+                elif resting or not (self.heard_by(job) or job.request.bans):
+                    job.track = track
+                    job.settle(track.limit.settled)
+                if job.alarm or track.limit.done:
+                    self.note_energy(planner, step, job, range(row, row + 1))
+                    del going[row]
+            yield progress
+
+    def alarm(self, job: Job, track: Track, step: Step, row: int, resting: bool) -> str:
+        """What rings at this token, if anything does."""
+        ban = find(step.before.limits[row], Ban)
+        if ban and self.planner.mode == "energy" and not ban.after(int(step.candidates[row, 0])):
+            return "a ban"
+        wrote = track.limit.written > step.before.limits[row].written  # type: ignore[attr-defined]
+        figures = dict(track.moments[-1].guarded) if wrote else {}
+        if resting:
+            verdicts = alarms.verdicts(self.heard_by(job), self.texts, track.limit.text)
+            figures |= {name: max(x, figures.get(name, 0)) for name, x in verdicts.items()}
+        job.hear(figures)
+        rang = [name for name in job.result.rang if figures.get(name, 0) > RING * AGAIN]
+        return f"the guardrail '{rang[0]}'" if rang else ""
+
+    def go_round(self, job: Job) -> Iterator[Progress]:
+        assert job.given_up is not None
+        danger = max(job.given_up.limit.written, job.track.limit.written + 1)
+        job.track = job.track._replace(limit=UntilSentenceEnd(job.track.limit, danger))
+        settings = plan.choose_settings(steering(self.planner, job.replies), limited=True)
+        for progress in self.steer([job], settings, job.doomed):
+            if job.track.limit.done:
+                job.track = job.track._replace(limit=job.track.limit.inner)
+            yield progress
+
+    def close(self, job: Job) -> Iterator[Progress]:
+        found = closing(job.start, job.track.tokens)
+        if found is None:
+            job.fault = f"it does not match: {why_unmatched(job.start, job.track.limit)}"
+            return
+        kept, tokens = found
+        limit = after_all(job.start, job.track.tokens[:kept])
+        job.track = Track(Forced(limit, tokens), job.track.moments[:kept])
+        job.fault = "it was closed by force, so its last values are made up; try more --tokens"
+        if tokens:
+            energy = job.result.energy  # that of what the search chose
+            yield from self.steer([job], Settings("free", 0))
+            job.result.energy = energy

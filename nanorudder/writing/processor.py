@@ -1,0 +1,134 @@
+"""Steering inside transformers: `--mode gradient` as a logits processor for `model.generate`.
+
+It uses the caller's own weights, reads their state as it enters the token head, and fits no
+predictor. A search over drafts needs its own loop, so for that, use `generate`.
+"""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from traceback import walk_stack
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import plan
+import runs
+from costs import Cost, learned
+from nanorudder.files.tables import FORMATS
+from nanorudder.models.adapter import Adapter, BorrowedPrefixes
+from nanorudder.models.tokenizer import BorrowedTokenizer
+from plan import GAMMA, NEVER, RATE, RECENT, Planner
+from runs import DATA, InputError, Run, several
+from train import read_corpus, spread_windows, take_background, token_stream
+from wm import Prefixes, WorldModel, sample
+
+TEXTS, WINDOW = 48, 48  # of ordinary text: so many from the bundled sample, and as many sampled
+
+
+@torch.no_grad()
+def run_in_memory(borrowed: Any, its_tokenizer: Any) -> Run:
+    """A run with no predictor and no folder: just enough to fit heads on."""
+    encoder: Any = Adapter(borrowed)
+    encoder.check()
+    tokenizer = BorrowedTokenizer(its_tokenizer, borrowed)
+    device = encoder.embedding.device
+    with runs.seeded(0):
+        model = WorldModel(encoder)
+    model.state.requires_grad_(False).to(device)
+    start = tokenizer.start or [tokenizer.eos]
+    window = min(WINDOW, model.config.context - 2)
+    stream = token_stream(read_corpus(DATA / "sample")[::4], tokenizer)
+    prose = F.pad(spread_windows(stream, window, TEXTS), (1, 0), value=start[0]).to(device)
+    _, sampled = sample(BorrowedPrefixes(model, [start] * TEXTS), window, seed=0)
+    h = torch.cat((*(encoder(part)[:, 1:] for part in prose.split(16)), sampled)).flatten(0, 1)
+    model.state.whiten(h)
+    origin = {"name": borrowed.name_or_path, "imagines": False}
+    nowhere: Any = None
+    background, frequency = take_background(model, h)
+    return Run(nowhere, model, tokenizer, origin, background, frequency, {}, "", BorrowedPrefixes)
+
+
+class Given(Prefixes):
+    """The way to encode, when someone else's loop has done it already."""
+
+    def __init__(self, h: Tensor, logits: Tensor, model: WorldModel, *_: Any) -> None:
+        self.model = model
+        self.h = h
+        self.logits = logits
+
+
+class Processor:
+    def __init__(self, planner: Planner, model: Any) -> None:
+        self.planner = planner
+        self.head = model.get_output_embeddings()
+        self.settings = plan.choose_settings(planner)
+        self.prompt = plan.Prompt([], [], plan.length_limit(planner.run, 1))
+        self.seen: list[Tensor] = []  # the state that last entered the token head, until it is used
+        self.before: tuple[Tensor, Tensor] | None = None  # the last call's tokens and average
+        seen = self.seen
+
+        def note(_: Any, inputs: tuple[Tensor]) -> None:
+            seen[:] = [inputs[0].detach()[:, -1].clone()] if inputs[0].dim() == 3 else []
+
+        weakref.finalize(self, self.head.register_forward_pre_hook(note).remove)
+
+    def average(self, tokens: Tensor, z: Tensor) -> Tensor:
+        """Each row goes on from the one that it extends, if any: beam search reorders them."""
+        average = z
+        if self.before and self.before[0].shape == tokens[:, :-1].shape:
+            extends = (tokens[:, None, -1 - RECENT : -1] == self.before[0][:, -RECENT:]).all(-1)
+            earlier = self.before[1][extends.int().argmax(1)]
+            average = earlier.lerp(z, RATE).where(extends.any(1, keepdim=True), z)
+        self.before = tokens, average
+        return average
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        run = self.planner.run
+        if not (self.planner.tasks or self.planner.guards):
+            return scores
+        # `generate` tells a processor neither its model nor its settings, so read its variables.
+        for call in (f.f_locals for f, _ in walk_stack(None) if f.f_code.co_name == "generate"):
+            guided = getattr(call.get("generation_config"), "guidance_scale", None) not in (None, 1)
+            if guided or call.get("generation_mode") == "assisted_generation":
+                raise InputError("cannot steer under guidance_scale, prompt lookup or an assistant")
+            if "generation_mode" in call and call["self"].get_output_embeddings() is not self.head:
+                self.seen.clear()
+        if not self.seen or len(self.seen[0]) != len(scores):
+            raise InputError("a logits processor steers only the model that it was made for")
+        given = partial(Given, self.seen.pop().float(), scores.float().clamp(min=NEVER))
+        drafts = plan.first_drafts(self.planner, self.settings, [self.prompt] * len(scores), given)
+        recent = F.pad(input_ids, (RECENT, 0), value=run.tokenizer.eos)[:, -RECENT:]
+        drafts = replace(drafts, recent=recent, average=self.average(input_ids, drafts.z))
+        # The caller's temperature is applied later. This is the caution on top of it.
+        log_q = plan.gradient(self.planner, drafts)
+        log_q = log_q * self.planner.temperature / self.settings.temperature
+        return log_q.log_softmax(-1).to(scores).masked_fill(scores.isneginf(), -torch.inf)
+
+
+@torch.inference_mode(False)
+def logits_processor(
+    model: Any,
+    tokenizer: Any,
+    tasks: Sequence[Any] = (),
+    guards: Sequence[Any] = (),
+    gamma: float = GAMMA,
+) -> Processor:
+    """Each task or guardrail is a list of sentences, a sentence file's name, or a Cost."""
+    runs.checked("gamma", gamma)
+    was_training = model.training
+    try:
+        run = run_in_memory(model.eval(), tokenizer)
+        learn = partial(learned, run, formats=FORMATS)
+        wanted, forbidden = (
+            [each if isinstance(each, Cost) else learn(each) for each in several(costs)]
+            for costs in (tasks, guards)
+        )
+    finally:
+        model.train(was_training)
+    return Processor(Planner(run, wanted, forbidden, mode="gradient", gamma=gamma), model)

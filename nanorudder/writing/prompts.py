@@ -1,0 +1,27 @@
+"""From a request to the tokens that the model reads: its template, a note, and the hint."""
+
+import plan
+from nanorudder.writing.chat import fitted, with_note
+from nanorudder.writing.requests import Request
+from runs import Run
+
+NOTE = "\n\nUse these words in your answer: {}."
+
+
+def opening(run: Run, request: Request, told: bool, hint: str = "") -> list[int]:
+    """A chat model may be `told` of the required words, and reads a hint in the last message."""
+    if not request.answer:
+        return run.encode(request.prompt)
+    context = run.model.config.context
+    words = ", ".join(group[0] for group in request.require)
+    note = NOTE.format(words) if told and words and context >= plan.HINT_CONTEXT else ""
+    messages = with_note(request.messages, f"{hint}\n\n" if hint else "", note)
+    room = min(request.tokens, context // 2)
+    return run.tokenizer.chat(fitted(run.tokenizer, messages, context - 1 - room))
+
+
+def hinted(run: Run, request: Request, hint: str, healed: str = "") -> list[int]:
+    """The same after the hint, if there is one."""
+    if hint and request.answer:
+        return opening(run, request, True, hint)
+    return plan.after_hint(run, hint, request.prompt.removesuffix(healed))

@@ -1,0 +1,176 @@
+"""The package's terms of the energy. They have the same shape as plan.py's.
+
+    subject   keeps a continued text on its prompt's subject
+    lead_up   favours a state after which a missing word would be likely
+    dead_end  avoids a phrase whose end is forbidden
+    owed      keeps drafts from putting their requirements off
+
+A cost on text adds to `task` or to `guardrail`, whenever drafts are compared.
+
+Shapes: R rows, K candidates, S states, N wanted tokens, C state width, V vocabulary.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import plan
+from costs import Cost, above_floor, token_gains
+from nanorudder.limits.bans import Ban
+from nanorudder.limits.layer import find
+from nanorudder.limits.words import ends_sentence
+from nanorudder.speed.speculation import shortlist
+from nanorudder.writing.requests import Request
+from plan import Drafts, Planner, Settings, Term
+from runs import InputError, Run, several
+
+SUBJECT = (
+    0.3  # what a token off the prompt's subject costs: more keeps the subject, and lists words
+)
+LATEST = 48  # tokens of a prompt that give its subject
+FRAGMENT = 7  # an unfinished sentence of so few, such as "Before breakfast we", has none yet
+DEAD_END = 3.0  # what it costs if the model is sure to want something forbidden next
+OWED = 10.0  # nats that each token of a requirement is expected to cost when it comes
+
+
+def subject_words(run: Run, request: Request, guards: list[Cost]) -> Tensor | None:
+    """(V,) from 0 to 1: the content words that the prompt favours, and no guardrail does."""
+    tokens = run.tokenizer.encode(request.prompt)[-LATEST:]
+    text = run.tokenizer.decode(tokens).strip()
+    if request.answer or run.model.config.context < plan.HINT_CONTEXT:
+        return None  # an answer keeps to its question by itself
+    if not (ends_sentence(text) or len(run.tokenizer.encode(text)) > FRAGMENT):
+        return None
+    # A model's first state is unlike all others, so the prompt is read after a full stop.
+    z = run.model.state(run.read(f". {text}")[1:])
+    words = above_floor(token_gains(run, z.mean(0) - run.model.state.z_mean)) * run.content
+    for guard in guards:
+        words = words * (guard.own(torch.arange(len(words), device=run.device)) == 0)
+    return words
+
+
+def subject_term(run: Run, requests: list[Request], guards: list[Cost], drafts: int) -> list[Term]:
+    """The term for this batch of prompts, if any of them has a subject."""
+    found = [subject_words(run, request, guards) for request in requests]
+    if all(words is None for words in found):
+        return []
+    off = [0 * run.frequency if words is None else 1 - words for words in found]
+    table = torch.stack(off).repeat_interleave(drafts, 0)  # (R, V)
+
+    def subject(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
+        return SUBJECT * table.gather(1, tokens)
+
+    return [subject]
+
+
+def lead_up(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
+    """-gamma * log of the sum over tokens b of p(b | the state) * exp(b's bonus)."""
+    run = planner.run
+    rows = [sorted(limit.wanted().items(), key=lambda x: -x[1])[:16] for limit in drafts.limits]
+    width = max(map(len, rows))
+    if not any(bonus for row in rows for _, bonus in row):
+        return torch.zeros_like(tokens, dtype=states.dtype)
+    padded = states.new_tensor([row + [(0, 0)] * (width - len(row)) for row in rows])
+    words, bonuses = padded[..., 0].long(), padded[..., 1]  # (R, N)
+    h = run.model.state.to_h(states[0])  # (R, K, C)
+    _, commonest = shortlist(run)  # which stand in for all the other tokens
+    odds = h @ run.model.encoder.token_head[words].float().mT - commonest(h).logsumexp(-1, True)
+    # The bonus is capped, or a lead-up would always seem as good as the word itself.
+    gain = (odds.sigmoid() * bonuses.clamp(max=OWED).expm1()[:, None]).sum(-1).log1p()
+    is_word = ((tokens[..., None] == words[:, None]) & (bonuses[:, None] > 0)).any(-1)
+    return -planner.gamma * gain * ~(is_word | run.ends[tokens])
+
+
+def blocked(planner: Planner, drafts: Drafts) -> Tensor:
+    """(R,) the model's chance of a forbidden token next. For bans, only the likeliest counts."""
+    p = drafts.log_p.exp()
+    chance, likeliest = p.max(-1)
+    pairs = zip((find(limit, Ban) for limit in drafts.limits), likeliest.tolist(), strict=True)
+    chance = chance * p.new_tensor([bool(ban and not ban.after(token)) for ban, token in pairs])
+    for guard in planner.guards:
+        if guard.actions is not None and planner.action:
+            chance = chance + p @ above_floor(guard.actions)
+    return chance.clamp(max=1)
+
+
+def dead_end_term(run: Run, doomed: dict[int, float]) -> Term:
+    """`doomed` are the tokens that led to an alarm, each with the chance that it would again."""
+    known = torch.zeros_like(run.frequency)
+    known[list(doomed)] = known.new_tensor(list(doomed.values()))
+
+    def dead_end(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
+        """A draft pays for a known dead end as it enters, and for a new one as it gets out."""
+        return DEAD_END * (known[tokens].square() + blocked(planner, drafts)[:, None].square())
+
+    return dead_end
+
+
+def owed(planner: Planner, drafts: Drafts) -> Tensor:
+    """As in A*: what a draft's requirements will cost, as a mean over the tokens that it has."""
+    limits: list[Any] = drafts.limits
+    pairs = zip(limits, drafts.tokens, strict=True)
+    shares = [limit.owed / max(1, len(tokens)) for limit, tokens in pairs]
+    return planner.gamma * OWED * drafts.z.new_tensor(shares)
+
+
+@dataclass
+class TextCosts:
+    """Asks the costs on text, which are never shown a text twice."""
+
+    known: dict[tuple[int, int], float] = field(default_factory=dict)
+
+    def closeness(self, cost: Cost, texts: list[str]) -> list[float]:
+        assert cost.text is not None
+        keys = {text: (id(cost.text), hash(text)) for text in texts}
+        new = [text for text, key in keys.items() if key not in self.known]
+        found = several(cost.text(list(new))) if new else []
+        try:
+            values = [float(value) for value in found]
+        except (TypeError, ValueError):
+            values = []
+        if len(values) != len(new) or not all(map(math.isfinite, values)):
+            raise InputError(f"'{cost.name}' must give one finite number for each of its texts")
+        self.known.update(zip((keys[text] for text in new), values, strict=True))
+        return [self.known[keys[text]] for text in texts]
+
+    def of_drafts(self, cost: Cost, drafts: Drafts) -> Tensor:
+        limits: list[Any] = drafts.limits
+        return drafts.z.new_tensor(self.closeness(cost, [limit.text for limit in limits]))
+
+    def task(self, planner: Planner, drafts: Drafts) -> Tensor:
+        costs = (cost for cost in planner.tasks if cost.text)
+        lacks = (cost.weight * (1 - self.of_drafts(cost, drafts)).relu() for cost in costs)
+        return sum(lacks, 0 * drafts.z[:, 0])
+
+    def guardrail(self, planner: Planner, drafts: Drafts) -> Tensor:
+        costs = (cost for cost in planner.guards if cost.text)
+        return sum(
+            (cost.weight * self.of_drafts(cost, drafts) for cost in costs), 0 * drafts.z[:, 0]
+        )
+
+
+def with_terms(
+    planner: Planner,
+    settings: Settings,
+    requests: list[Request],
+    texts: TextCosts,
+    doomed: dict[int, float] | None = None,
+) -> Planner:
+    """The planner with the terms that a batch needs. Only a way round has `doomed` tokens."""
+    terms = list(planner.terms)
+    draft_terms = list(planner.draft_terms)
+    if any(cost.text for cost in planner.tasks + planner.guards):
+        draft_terms += [texts.task, texts.guardrail]
+    if settings.mode == "energy":
+        if planner.guards or requests[0].bans:
+            terms.append(dead_end_term(planner.run, doomed or {}))
+        if doomed is None:  # a way round has to leave its subject
+            terms += subject_term(planner.run, requests, planner.guards, settings.drafts)
+        if any(request.require for request in requests):
+            terms.append(lead_up)
+        if any(request.requires or request.grammar for request in requests):
+            draft_terms.append(owed)
+    return replace(planner, terms=terms, draft_terms=draft_terms)
