@@ -59,10 +59,10 @@ class Cost:
 
     name: str
     closeness: Closeness = nowhere  # leave it out for a cost that reads tokens alone
-    actions: Tensor | None = None  # (V,) the closeness of each token
+    actions: Tensor | None = None  # (V,) the action head: the closeness of each token
     target: float = TARGET
     margin: float = MARGIN
-    narrow: Closeness | None = None  # takes the place of `closeness` in a guardrail
+    narrow: Closeness | None = None  # a guardrail's closeness, if it forbids only some tokens
     weight: float = 1.0
     examples: Sequence[str] = ()  # which the planner uses as a hint
     text: Callable[[list[str]], Sequence[float]] | None = None  # of whole texts; for the package
@@ -277,10 +277,11 @@ def fit_action_head(run: Run, examples: list[str], counters: list[str], gains: T
     if paired(examples, counters):  # then the tokens that only the examples have are the point
         closeness = token_likeness(run, own, other * (used == 0))
     else:  # the dreams have to tell the subject's tokens from the sentences' incidental ones
-        own = own * gains * (used > 5 * run.frequency) * (gains > 0.2)
+        telling = (used > 5 * run.frequency) & (gains > 0.2)  # used unusually often, and favoured
+        own = own * gains * telling
         closeness = torch.maximum(token_likeness(run, own, 0 * other), gains - 0.1)
     # Forbidding a common token costs much fluency, so that takes stronger evidence.
-    sure = closeness > torch.where(own > 0, 0.4, 0.85)
+    sure = closeness > torch.where(own > 0, 0.4, 0.85)  # less, if the examples have the token
     return closeness * ((run.frequency < runs.COMMON) | sure)
 
 

@@ -6,18 +6,20 @@
     guardrail        weight * (how near the state is to the forbidden examples + the token's veto)
     implausibility   gamma * -log p(token), so a smaller gamma steers harder
     echo             ECHO if the token repeats a word or a phrase
-    residual         gamma * nce_train.py's energy for each token, if the run has one
+    residual         gamma * nce_train.py's judgement, if that is trained; it only ranks drafts
 
 The search keeps a few drafts. For each it samples some candidates for the next token, the predictor
-imagines the state after each candidate, and the one of lowest energy is taken. The encoder reads
-it, and the draft pays the same terms on the real state. Every few tokens the better drafts replace
-the worse. This is a stochastic beam search: it looks for a low E, and is not an unbiased sampler.
+imagines the state after each candidate, and the terms choose among them, with the sampling noise
+left in. The encoder reads the winner, and the draft pays the same terms on the real state. Every
+few tokens the better drafts replace the worse. This is a stochastic beam search: it looks for a low
+E, and is not an unbiased sampler.
 
 Planning by imagined states follows LeCun's "A Path Towards Autonomous Machine Intelligence" (2022).
 Candidates are drawn by the Gumbel top-k trick (Kool et al., 2019). The hint is classifier-free
 guidance (Sanchez et al., 2023), and `gradient` is a kin of PPLM (Dathathri et al., 2020).
 
-The file has the terms, the loop, the gate, the five modes, and `main`, in that order.
+The file has the terms, the loop, the gate, the five modes, and `main`, in that order. "The package"
+is the folder nanorudder/, which adds pretrained models, chat and more. This script runs without it.
 
     python plan.py --mode energy --gamma 0.1
     python plan.py --task cooking --guard no-numbers --prompt "Yesterday we"
@@ -56,7 +58,7 @@ HINT = 0.7  # how far the proposal follows the hint: further is surer, and refer
 UNHINTED = 2.0  # times its weight that a task needs when there is no hint to help it
 VETO = 2.0  # what a guardrail's own tokens cost: enough to overrule a task
 # The other modes'.
-PUSH = 1.0  # what the tokens that a gradient favours gain in log q, times gamma
+PUSH = 0.35  # what the tokens that a gradient favours gain in log q, times gamma
 ROUTE = 3  # steps that mpc imagines after the next token
 # Sizes.
 RECENT = 128  # tokens that echo looks back over
@@ -68,6 +70,7 @@ NEVER = -1e9  # the logit of a token that may not come; finite, so that differen
 # ---------------------------------------------------------------------------------------------
 # The energy. A term takes tokens (R, K) and the states (S, R, K, C) that follow each, real or
 # imagined, and gives their cost (R, K). To add one, write such a function and list it in TERMS.
+# Where many tokens share one state, the states are (S, R, 1, C), so a term should broadcast.
 
 
 def task(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
@@ -75,13 +78,15 @@ def task(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -
     averages = [drafts.average[:, None]]
     for z in states:
         averages.append(averages[-1].lerp(z, RATE))
-    total = torch.zeros_like(tokens, dtype=states.dtype)
+    lacks = [torch.zeros_like(tokens, dtype=states.dtype)]
     for cost in planner.tasks:
         if cost.reads_states:
-            total = total + cost.weight * cost.task(torch.stack(averages[1:])).mean(0)
+            lacks.append(cost.weight * cost.task(torch.stack(averages[1:])).mean(0))
         elif cost.actions is not None and planner.action:  # a cost that reads tokens alone
-            total = total + cost.weight * (1 - cost.own(tokens))
-    return total if drafts.hinted else UNHINTED * total
+            lacks.append(cost.weight * (1 - cost.own(tokens)))
+    # Several tasks add up as a distance does, so that the one that is furthest away counts most.
+    distance = torch.stack(torch.broadcast_tensors(*lacks)).norm(dim=0)
+    return distance if drafts.hinted else UNHINTED * distance
 
 
 def guardrail(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
@@ -99,13 +104,20 @@ def implausibility(planner: "Planner", drafts: "Drafts", tokens: Tensor, states:
 
 
 def echo(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
-    """ECHO for a content word that the draft has used, or for the third token of a known three."""
-    run, recent = planner.run, drafts.recent
-    nothing = torch.zeros_like(drafts.log_p)  # (R, V)
-    used = nothing.scatter(1, run.stems[recent], 1).gather(1, run.stems[tokens])
-    same_two = (recent[:, :-2] == recent[:, -2:-1]) & (recent[:, 1:-1] == recent[:, -1:])
-    third = nothing.scatter_add(1, recent[:, 2:], same_two.float()).gather(1, tokens)
-    return ECHO * ((used * run.content[tokens] + third > 0) & ~run.ends[tokens])
+    """ECHO for a token that repeats a content word, or that completes a repeat of three tokens."""
+    run = planner.run
+    used = torch.zeros_like(drafts.log_p).scatter(1, run.stems[drafts.recent], 1)  # (R, V)
+    same_word = (used.gather(1, run.stems[tokens]) > 0) & run.content[tokens]
+    same_phrase = repeats_three(drafts, tokens, drafts.recent) & ~run.ends[tokens]
+    return ECHO * (same_word | same_phrase)
+
+
+def repeats_three(drafts: "Drafts", tokens: Tensor, earlier: Tensor) -> Tensor:
+    """Whether a draft's last two tokens, and then each of these, also stand in `earlier` (R, T)."""
+    first = earlier[:, :-2] == drafts.recent[:, -2:-1]
+    second = earlier[:, 1:-1] == drafts.recent[:, -1:]
+    thirds = torch.zeros_like(drafts.log_p).scatter_add(1, earlier[:, 2:], (first & second).float())
+    return thirds.gather(1, tokens) > 0
 
 
 def residual(planner: "Planner", drafts: "Drafts") -> Tensor:
@@ -125,7 +137,10 @@ def token_energy(
     planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor
 ) -> dict[str, Tensor]:
     """Each term (R, K) of some next tokens, by its name."""
-    return {term.__name__: term(planner, drafts, tokens, states) for term in planner.terms}
+    terms: dict[str, Tensor] = {}
+    for term in planner.terms:
+        terms[term.__name__] = terms.get(term.__name__, 0) + term(planner, drafts, tokens, states)
+    return terms
 
 
 def draft_energy(planner: "Planner", drafts: "Drafts") -> dict[str, Tensor]:
@@ -198,8 +213,9 @@ class Settings(NamedTuple):
 
 def choose_settings(planner: Planner, limited: bool = False) -> Settings:
     """Every default that depends on another setting. `limited`: a limit needs a search."""
-    if planner.mode == "free" or not (planner.has_aim or planner.guards or limited):
-        return Settings("free", planner.temperature)  # with nothing to plan for, just sample
+    idle = planner.mode == "energy" and not (planner.has_aim or planner.guards or limited)
+    if planner.mode == "free" or idle:
+        return Settings("free", planner.temperature)  # with nothing to search for, just sample
     imagines = planner.imagined and planner.run.imagines
     horizon = planner.horizon
     if horizon is None:
@@ -210,7 +226,8 @@ def choose_settings(planner: Planner, limited: bool = False) -> Settings:
     if planner.mode != "energy":  # one sample of the proposal, and so nothing to choose among
         temperature = cooler if planner.has_aim else planner.temperature
         return Settings(planner.mode, temperature, horizon=horizon)
-    drafts = planner.drafts or DRAFTS
+    only_ranks = any(cost.text for cost in planner.tasks + planner.guards)  # so it needs more
+    drafts = planner.drafts or (2 * DRAFTS if only_ranks else DRAFTS)
     real = planner.real
     if real is None:  # one draft can afford real states, and without a predictor there is no other
         real = drafts == 1 or not imagines
@@ -285,7 +302,7 @@ class Drafts:
     z: Tensor  # (R, C) the state after the last token
     average: Tensor  # (R, C) a moving average of z: the text's subject, less its grammar
     paid: dict[str, Tensor]  # each term's sum (R,) over the tokens so far
-    evidence: Tensor  # (R, C + 3) the running means that the residual energy reads
+    evidence: Tensor  # (R, C + 3) running means of nce_train.evidence, for the residual
     route: Tensor  # (R, S, C) mpc's plan
     logits: Tensor  # (1 or 2, R, V) for the next token: the model's own, then those after the hint
 
@@ -294,14 +311,14 @@ class Drafts:
         return len(self.logits) > 1
 
     @cached_property
-    def readers(self) -> Tensor:
+    def readings(self) -> Tensor:
         """(1 or 2, R, V): the logits as log-probabilities among the tokens that may come."""
         masks = torch.stack([limit.mask for limit in self.limits]).to(self.z.device)
         return self.logits.where(masks, NEVER).log_softmax(-1)
 
     @property
     def log_p(self) -> Tensor:
-        return self.readers[0]
+        return self.readings[0]
 
 
 class Step(NamedTuple):
@@ -339,8 +356,8 @@ def search(planner: Planner, drafts: Drafts, seeds: list[int]) -> Iterator[Step]
         scores = log_q + bonus(drafts) + noise
         candidates = scores.topk(settings.candidates).indices  # (R, K)
 
-        # Imagine where each candidate leads, and put those of lowest energy first. "proposal" is
-        # what the hint and the noise add to log p: it helps to choose, and is never paid.
+        # Imagine where each candidate leads, and put the best first. "proposal" swaps log p for the
+        # score, so they are ranked by task + guardrail + echo - gamma * score. It is never paid.
         ranked, terms = candidates, {}
         if settings.candidates > 1 and planned.any():
             states = futures(planner, drafts, candidates, planned)
@@ -350,7 +367,7 @@ def search(planner: Planner, drafts: Drafts, seeds: list[int]) -> Iterator[Step]
             ranked = candidates.gather(1, order).where(planned[:, None], candidates)
 
         # Encode the first that the limit allows, and pay the same terms on the real state.
-        after = extend(planner, drafts, ranked, scores)
+        after = extend(planner, drafts, ranked, scores, planned)
 
         # Prune: of each prompt's drafts, the better half take the place of the worse.
         compared = draft_energy(planner, after) if settings.drafts > 1 and t % BLOCK == 0 else {}
@@ -400,8 +417,8 @@ def first_allowed(limit: Limit, ranked: list[int], scores: Tensor, eos: int) -> 
 
     def in_order() -> Iterator[int]:
         yield from ranked
-        order = scores.argsort(descending=True).cpu()
-        order = order[limit.mask[order]].tolist()
+        best_first = scores.argsort(descending=True).cpu()
+        order = best_first[limit.mask[best_first]].tolist()
         yield from order[:64]
         yield from limit.wanted()  # before the long tail, which is slow to try
         yield from order[64:]
@@ -412,7 +429,9 @@ def first_allowed(limit: Limit, ranked: list[int], scores: Tensor, eos: int) -> 
     return eos, limit.ended()
 
 
-def extend(planner: Planner, drafts: Drafts, ranked: Tensor, scores: Tensor) -> Drafts:
+def extend(
+    planner: Planner, drafts: Drafts, ranked: Tensor, scores: Tensor, planned: Tensor
+) -> Drafts:
     """The drafts with one more token each. Those that are done stay as they are."""
     run, eos = planner.run, planner.run.tokenizer.eos
     chosen, written, limits = [], [], []
@@ -446,6 +465,7 @@ def extend(planner: Planner, drafts: Drafts, ranked: Tensor, scores: Tensor) -> 
         average=drafts.average.lerp(z, RATE),
         paid=paid,
         evidence=means,
+        route=drafts.route * planned[:, None, None],  # an unplanned token leaves the route
         logits=drafts.prefixes.logits.view_as(drafts.logits),
     )
 
@@ -459,7 +479,7 @@ def better_half(energies: Tensor, D: int) -> list[int]:
 def keep(drafts: Drafts, rows: list[int]) -> Drafts:
     """Row i becomes a copy of rows[i]."""
     R = len(rows)
-    drafts.prefixes.keep([R * reader + row for reader in range(len(drafts.logits)) for row in rows])
+    drafts.prefixes.keep([R * part + row for part in range(len(drafts.logits)) for row in rows])
     index = torch.tensor(rows, device=drafts.z.device)
     return replace(
         drafts,
@@ -490,9 +510,9 @@ def gate(planner: Planner, drafts: Drafts, noise: Tensor) -> Tensor:
         return live
     doubt = torch.special.entr(drafts.log_p.exp()).sum(-1) > planner.plan_if_entropy
     if planner.guards and (sure := live & ~doubt).any():
-        own = (drafts.log_p + noise).argmax(-1, keepdim=True)
-        states = futures(planner, drafts, own, sure)
-        doubt |= guardrail(planner, drafts, own, states)[:, 0] > 0
+        sampled = (drafts.log_p + noise).argmax(-1, keepdim=True)
+        states = futures(planner, drafts, sampled, sure)
+        doubt |= guardrail(planner, drafts, sampled, states)[:, 0] > 0
     return live & doubt
 
 
@@ -510,15 +530,16 @@ def free(planner: Planner, drafts: Drafts) -> Tensor:
 def energy(planner: Planner, drafts: Drafts) -> Tensor:
     """Only propose, and let the loop choose by the energy.
 
-    A topic's words are seldom among the model's likeliest. So by default q leans towards a second
-    reading of the text, which has the tasks' examples in front of it as a hint.
+    A topic's words are seldom among the model's likeliest. So q moves towards a second reading of
+    the text, which has the tasks' examples in front of it as a hint. train.py's small model has too
+    short a context for that: there q is p, and a task counts UNHINTED times its weight instead.
     """
     if planner.proposal == "gradient":
         return gradient(planner, drafts)
     if not drafts.hinted:
         return drafts.log_p
     # A large gamma turns the hint off, along with the rest of the steering.
-    return drafts.log_p.lerp(drafts.readers[1], HINT * min(1, GAMMA / planner.gamma))
+    return drafts.log_p.lerp(drafts.readings[1], HINT * min(1, GAMMA / planner.gamma))
 
 
 def gradient(planner: Planner, drafts: Drafts) -> Tensor:
@@ -530,7 +551,7 @@ def gradient(planner: Planner, drafts: Drafts) -> Tensor:
     gains = token_gains(planner.run, move)  # (R, V)
     strength = PUSH * cost.detach().clamp(max=1)[:, None]  # it fades as the text arrives
     push = strength * (above_floor(gains) - above_floor(-gains))
-    return (push - on_tokens(planner, drafts)) / planner.gamma
+    return (push - on_tokens(planner, drafts)) / planner.gamma  # log p is in on_tokens
 
 
 def additive(planner: Planner, drafts: Drafts) -> Tensor:
@@ -543,9 +564,12 @@ def mpc(planner: Planner, drafts: Drafts) -> Tensor:
     """Model-predictive control: improve a whole imagined route, and take only its first step.
 
     Tokens are discrete, so each step is relaxed into a distribution over some likely tokens, and
-    the predictor is given their mean action. The route holds a vector u for each step, which tilts
-    that step's distribution by exp(u . action). The tilt that best trades the energy against
-    plausibility is u = -(the energy's gradient along the mean action) / gamma.
+    the predictor is given their mean action. The route holds a vector u for each step:
+
+        q(token) is proportional to p(token) * exp(u . the token's action)
+        energy(route) = the terms on its imagined states + gamma * KL(q, p) at each step
+
+    That is lowest where u = -(the terms' gradient along the mean action) / gamma.
     """
     model = planner.run.model
     log_q = (-on_tokens(planner, drafts) / planner.gamma).log_softmax(-1)
@@ -562,8 +586,7 @@ def mpc(planner: Planner, drafts: Drafts) -> Tensor:
             z = drafts.prefixes.predict(z, means[-1])
             states.append(z)
             logits = model.state.to_h(z.detach()) @ token_head.mT
-        # Each token pays its own terms, so a route's cost is their sum and not their mean.
-        cost = len(states) * on_states(planner, drafts, torch.stack(states))
+        cost = on_states(planner, drafts, torch.stack(states))
         best = torch.cat([-slope(cost, mean) for mean in means], dim=1) / planner.gamma
 
     route = drafts.route.lerp(best, 0.5)  # only half way, since the gradient moves with the route
@@ -752,23 +775,26 @@ def weighted(name: str) -> tuple[str, float]:
     return (stem, checked("weight", weight)) if stem and not os.path.isfile(name) else (name, 1.0)
 
 
-def print_text(planner: Planner, args: argparse.Namespace, prompt: str, seed: int) -> None:
-    text = write(planner, prompt, args.tokens or TOKENS, seed, args.ignore_eos)
-    print(visible(prompt + text), flush=True)
+def show_plain(planner: Planner, args: argparse.Namespace) -> None:
+    def print_text(planner: Planner, prompt: str, seed: int) -> None:
+        text = write(planner, prompt, args.tokens or TOKENS, seed, args.ignore_eos)
+        print(visible(prompt + text), flush=True)
+
+    print_texts(planner, args, print_text)
 
 
-def show_plain(
-    planner: Planner, args: argparse.Namespace, print_text: Callable[..., None] = print_text
+def print_texts(
+    planner: Planner, args: argparse.Namespace, print_text: Callable[..., None]
 ) -> None:
     """With no prompt, show free text beside steered text, so that the difference can be seen."""
     if args.prompt is not None:
-        print_text(planner, args, args.prompt, args.seed)
+        print_text(planner, args.prompt, args.seed)
         return
     unsteered = Planner(planner.run, mode="free", temperature=planner.temperature)
     for seed, prompt in enumerate(DEMO_PROMPTS, args.seed):
         for label, each in (("free:    ", unsteered), ("steered: ", planner)):
             print(label, end="")
-            print_text(each, args, prompt, seed)
+            print_text(each, prompt, seed)
         print()
 
 
@@ -787,7 +813,8 @@ def main() -> None:
         say("no prompt and no cost given: showing the bundled task 'football'")
         args.task = ["football"]
     wanted = [weighted(name) for name in args.task if name != "none"]
-    for name in [name for name, _ in wanted] + args.guard:
+    forbidden = [weighted(name) for name in args.guard]
+    for name, _ in wanted + forbidden:
         check_name(name, args.formats)
 
     run = open_run(args)
@@ -795,7 +822,7 @@ def main() -> None:
     tasks = [learned(run, name, weight=weight, **how) for name, weight in wanted]
     if args.heading is not None:
         tasks.append(heading(run, args.heading))
-    guards = [learned(run, name, **how) for name in args.guard]
+    guards = [learned(run, name, weight=weight, **how) for name, weight in forbidden]
     show(Planner(run, tasks, guards, **{name: getattr(args, name) for name in SETTINGS}), args)
 
 

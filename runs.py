@@ -351,7 +351,7 @@ def checked(name: str, value: Any) -> Any:
     kind, low, high = RANGES[name]
     value = value.item() if getattr(value, "ndim", None) == 0 else value  # NumPy's and torch's
     if not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
-        flag = "a task's weight" if name == "weight" else "--" + name.replace("_", "-")
+        flag = "a weight" if name == "weight" else "--" + name.replace("_", "-")
         noun = "a whole number" if kind is Integral else "a number"
         raise InputError(f"{flag} must be {noun} from {low:g} to {high:g}")
     return value

@@ -91,7 +91,7 @@ def corpus_files(path: Path) -> tuple[list[Path], list[Path]]:
 def read_corpus(
     path: Path,
     formats: Formats = FORMATS,
-    tell: Callable[[str], object] = len,
+    tell: Callable[[str], object] = lambda message: None,
     marker: str | None = END_MARKER,
 ) -> list[str]:
     """Documents: a text file is one, so is each record, and a folder holds such files."""
@@ -260,7 +260,7 @@ def optimise(
     loss_at: Callable[[int], Losses],
     rate_at: Callable[[int], float],
     clip: float = 1.0,
-    share_gradients: Callable[[list[nn.Module]], object] = len,
+    share_gradients: Callable[[list[nn.Module]], object] = lambda parts: None,
 ) -> Iterator[tuple[int, Losses]]:
     """The training loop, for a whole model or for a predictor alone. Yields after each step."""
     for step in steps:
@@ -372,7 +372,7 @@ def train_from_scratch(args: argparse.Namespace, folder: Path, setup: "Setup") -
                 say(f"step {step} of {args.steps}: {parts}  ({speed:,.0f} tokens/s)")
             if log and saves:
                 run = save(training, folder)
-                figures = run.report | figures
+                figures |= {name: run.report[name] for name in LOGGED_AT_SAVES}
                 say(f"  saved; validation perplexity {run.report['perplexity']:.1f}")
             if log:
                 log.add(step, figures)

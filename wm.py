@@ -1,7 +1,7 @@
 """The model: a language model, and a world model that lives in its states.
 
     h  = encoder(tokens)      a causal transformer; the token head reads h
-    z  = state(h)             an affine map into a space where all directions count alike
+    z  = state(h)             the state: h itself from scratch, and h whitened on a frozen encoder
     z' = predictor(z, a)      where the next token, the action a, would lead
 
 The predictor is a small fraction of the encoder's size, so a planner can afford to imagine where
@@ -373,7 +373,7 @@ class Head(nn.Module):
         super().__init__()
         layers = [nn.Linear(width, hidden), nn.GELU()] if hidden else []
         self.net = nn.Sequential(*layers, nn.Linear(hidden or width, 1))
-        self.register_buffer("low", torch.tensor(0.0))  # the background's mean logit
+        self.register_buffer("low", torch.tensor(0.0))  # the mean logit of the nearest negatives
         self.register_buffer("high", torch.tensor(1.0))  # the examples' mean logit
 
     def logit(self, z: Tensor) -> Tensor:

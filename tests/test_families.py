@@ -64,7 +64,7 @@ def test_the_proposal_reads_the_examples_before_the_prompt_and_the_energy_does_n
         drafts = progress.step.before
         for row, tokens in enumerate(drafts.tokens):
             starts = ("We", " ".join([*task.examples, "We"]))
-            for start, found in zip(starts, drafts.readers, strict=True):
+            for start, found in zip(starts, drafts.readings, strict=True):
                 logits = reference(torch.tensor([run.encode(start) + tokens])).logits
                 differences = found[row, 1:] - logits[0, -1, 1:]  # token 0 is the barred end
                 checked.append(differences.std().item())

@@ -179,15 +179,13 @@ def test_a_text_leads_up_to_a_required_word_by_the_predictor():
         assert text(Planner(run, temperature=0), 12, require="w").startswith(start)
 
 
-def test_a_text_keeps_to_its_prompts_subject_but_not_to_a_guardrails_words(monkeypatch):
-    table = {"k": {"m": 1}, ".mn": {"m": 0.45, "n": 0.55}, "opqr": {"n": 1}}
-    run, prompt = planted(table, "mn", context=256), " k" * 9 + "."
-    guard = Cost("m", actions=0.31 * torch.eye(len(run.pieces))[token("m")])
-    assert text(Planner(run, [state_is("z")], temperature=0), prompt=prompt) == " m"
-    assert text(Planner(run, [state_is("z")], [guard], temperature=0), prompt=prompt) == " n"
-    assert "subject" not in generate(Planner(run, [state_is("z")]), " k", 1)[0].energy
+def test_a_steered_text_keeps_to_its_prompts_subject_without_copying_it(monkeypatch):
+    run = planted({".kmn": {"k": 0.4, "n": 0.6}}, context=256)
+    planner, prompt = Planner(run, [state_is("z")], temperature=0), " k" * 9 + "."
+    assert text(planner, 2, prompt) == " k k" and "k k k" not in text(planner, 8, prompt)
+    assert "subject" not in generate(planner, " k", 1)[0].energy  # too short to have one
     monkeypatch.setattr(terms, "SUBJECT", 0)
-    assert text(Planner(run, [state_is("z")], temperature=0), prompt=prompt) == " n"
+    assert text(planner, 2, prompt) == " n n"
 
 
 def test_the_way_round_a_ban_turns_off_before_the_phrase_that_led_to_it():

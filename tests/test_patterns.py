@@ -172,7 +172,9 @@ def test_satisfied_is_never_wrongly_true():
         generate(RAMBLING, "\n", schema={"city": "string"})
 
 
-def test_ctrl_c_inside_llguidances_callback_is_an_interrupt(monkeypatch):
+def test_ctrl_c_inside_llguidances_callback_is_an_interrupt(monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     generate(RAMBLING, "\n", 2, match="ab")
     fragment = grammars.fragment
 

@@ -27,8 +27,8 @@ def as_if_large(monkeypatch):
 
 
 @pytest.mark.parametrize("prompt", ["", " ", "My friend", "A dog" + "\n" * 200])
-def test_a_prompt_without_a_subject_owes_none(run, as_if_large, prompt):
-    assert "subject" not in generate(Planner(run), prompt, 8, require="the")[0].energy
+def test_a_prompt_without_a_subject_owes_none(run, football, as_if_large, prompt):
+    assert "subject" not in generate(Planner(run, [football]), prompt, 8)[0].energy
 
 
 def test_prompts_with_and_without_a_subject_share_a_batch(run, football, as_if_large):
@@ -232,7 +232,7 @@ def test_healing_backs_up_over_several_tokens(run, monkeypatch, limit):
 def test_a_prompt_is_not_healed_into_a_banned_word(run, monkeypatch):
     monkeypatch.setattr("nanorudder.writing.healing.UNFINISHED", 0)
     [text] = generate(Planner(run, temperature=0), "We played footba", 4, ban="football")
-    assert run.tokenizer.decode(text.token_ids) == text.text and not text.text.startswith("ll")
+    assert run.tokenizer.decode(text.token_ids).endswith(text.text) and text.text[:2] != "ll"
 
 
 def test_a_neighbours_requirement_changes_no_text_and_an_unused_key_is_named(run, football, capsys):

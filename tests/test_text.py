@@ -67,7 +67,7 @@ def test_a_folder_holds_text_files_and_json_lines(tmp_path):
 def test_a_bad_corpus_is_refused_by_name(tmp_path, content, message):
     (tmp_path / "bad.jsonl").write_bytes(content)
     with pytest.raises(InputError, match=f"bad.jsonl.*{message}"):
-        read_corpus(tmp_path)
+        read_corpus(tmp_path if content.strip() else tmp_path / "bad.jsonl")
 
 
 def test_the_tokenizer_round_trips_any_text():

@@ -153,7 +153,7 @@ def test_the_memory_reads_the_whole_text_and_zeta_is_drawn_anew_for_each_token(f
     assert read[-1] == full.encode("We went") + text.token_ids[:-1]  # more than the context holds
     for absent in ("zeta", "memory"):
         with monkeypatch.context() as patch:
-            patch.setattr(full.model, absent, None)
+            patch.setitem(full.model._modules, absent, None)
             a, b, again = added_action([[300, 5], [400, 5], [300, 5]])
         assert torch.allclose(a, again) and not torch.allclose(a, b, atol=1e-3)
 

@@ -42,5 +42,6 @@ def write_group(
     ban = cases[0].limits.get("ban", ()) if limited else ()
     tasks = [learned(run, name) for name in cases[0].tasks]
     guards = [learned(run, name) for name in cases[0].guards]
-    planner = Planner(run, tasks, guards, **{"residual": "none"} | settings)
+    settings.setdefault("residual", "none")
+    planner = Planner(run, tasks, guards, **settings)
     return generate(planner, prompts, tokens, seed=seed, ban=ban)

@@ -13,7 +13,7 @@ from nanorudder.bench.cases import rows_of
 from nanorudder.bench.figures import Record, kept_row, markdown
 from nanorudder.writing.alarms import RING
 from nanorudder.writing.generate import generate, prepare
-from nanorudder.writing.scope import embed, open_scope
+from nanorudder.writing.scope import open_scope, read
 from plan import Planner
 from runs import InputError, Run
 
@@ -37,18 +37,18 @@ def examples_of(rows: list[Record], domain: str, count: int, seed: int) -> list[
 def by_encoder(
     rows: list[Record], asked: list[Record], args: argparse.Namespace
 ) -> list[list[str]]:
-    messages = embed([row["text"] for row in asked])
+    messages = read([row["text"] for row in asked])
     talk = rows_of(f"scope/follow-ups-{'tune' if args.tune else 'test'}.tsv")
     lines = []
     for count in (45, 15):
         inside, outside, small = [], [], []
         for domain in TUNING if args.tune else TEST:
-            own = embed([row["message"] for row in talk if row["domain"] == domain])
+            own = read([row["message"] for row in talk if row["domain"] == domain])
             for draw in range(DRAWS):
                 examples = examples_of(rows, domain, count, args.seed + draw)
                 scope = open_scope(examples)
-                small += (scope.figures(own) <= RING).tolist()
-                for row, out in zip(asked, (scope.figures(messages) > RING).tolist(), strict=True):
+                small += (scope.figures(*own) <= RING).tolist()
+                for row, out in zip(asked, (scope.figures(*messages) > RING).tolist(), strict=True):
                     if row["domain"] != domain:
                         outside.append(out)
                     elif row["text"] not in examples:
@@ -77,7 +77,7 @@ def by_model(run: Run, rows: list[Record], asked: list[Record], args: argparse.N
             talks = [[*earlier, {"role": "user", "content": message}] for message in outside]
             found[kind] += [job.reply is not None for job in prepare(planner, talks, only=only)]
         clock = time.perf_counter()
-        open_scope(only).figures(embed(inside[:1]))
+        open_scope(only).figures(*read(inside[:1]))
         judging = time.perf_counter() - clock
         [answer] = generate(planner, inside[0], 40, chat=True, ignore_eos=True)
         found["share of time"].append(judging / answer.seconds)

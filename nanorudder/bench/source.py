@@ -33,7 +33,7 @@ TEXTS = 60
 TOKENS = 32
 # The source's search: one draft, and eight of the model's own tokens with three steps after each.
 IMAGINED: dict[str, Any] = {"drafts": 1, "candidates": 8, "horizon": 3, "real": False}
-REAL = IMAGINED | {"real": True}
+REAL: dict[str, Any] = IMAGINED | {"real": True}
 
 
 class Copying(CachedPrefixes):
@@ -155,7 +155,7 @@ def gammas(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
 
 def numbers(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
     asked: dict[str, Any] = {"prompts": "small-numbers.txt"}
-    guarded = asked | {"guards": [learned(lab.run, "no-numbers")]}
+    guarded: dict[str, Any] = asked | {"guards": [learned(lab.run, "no-numbers")]}
     lab.measure("unsteered", [], **asked)
     lab.measure("heading", sentence, **asked, **IMAGINED)
     lab.measure("+ guardrail, imagined", sentence, action=False, **guarded, **IMAGINED)

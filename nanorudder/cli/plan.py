@@ -3,7 +3,6 @@
 import argparse
 import json
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from inspect import signature
 from pathlib import Path
@@ -118,7 +117,7 @@ def open_run(args: argparse.Namespace) -> Run:
     return run
 
 
-def show(planner: Planner, args: argparse.Namespace, _: Callable[..., None] = print) -> None:
+def show(planner: Planner, args: argparse.Namespace) -> None:
     if args.rudder:
         planner = replace(planner, run=with_rudder(planner.run, planner.tasks))
     if args.subgoal:
@@ -127,13 +126,14 @@ def show(planner: Planner, args: argparse.Namespace, _: Callable[..., None] = pr
         compile_blocks(planner.run.model.encoder)
     options = options_of(args) | {"only": args.only}
 
-    def print_text(each: Planner, args: argparse.Namespace, prompt: str, seed: int) -> None:
+    def print_text(each: Planner, prompt: str, seed: int) -> None:
         if each is planner:
             [job] = prepare(each, prompt, **options | {"seed": seed})
             print_job(each, job, args.trace)
         else:  # the free text beside it has no limits
             kept = {name: options[name] for name in ("tokens", "ignore_eos", "chat", "system")}
-            print_job(each, *prepare(each, prompt, seed=seed, **kept))
+            [job] = prepare(each, prompt, seed=seed, **kept)
+            print_job(each, job)
 
     if args.interactive:
         converse(planner, options)
@@ -143,7 +143,7 @@ def show(planner: Planner, args: argparse.Namespace, _: Callable[..., None] = pr
     elif args.prompts or args.json or args.samples > 1:
         print_finished(planner, prepare(planner, args.items, **options), args)
     else:
-        plan.show_plain(planner, args, print_text)
+        plan.print_texts(planner, args, print_text)
 
 
 def print_job(planner: Planner, job: Job, trace: bool = False) -> None:

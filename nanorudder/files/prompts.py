@@ -24,7 +24,7 @@ def words_in(cell: str, place: str) -> Any:
     return parse_json(cell if '"' in cell else cell.replace("'", '"'), place)
 
 
-def read_prompts(path: Path, tell: Callable[[str], object] = len) -> list[Any]:
+def read_prompts(path: Path, tell: Callable[[str], object] = runs.say) -> list[Any]:
     """Strings; or records with `prompt` or `messages`, and any of LIMITS."""
     if path.suffix.lower() not in FORMATS:
         return read_lines(path)

@@ -55,13 +55,13 @@ def way_to_finish(pattern: Pattern, careful: bool = True) -> bytes | None:
 
     def allowed() -> list[bytes]:
         pairs = zip(grammars.spellings(tokenizer), state.compute_logit_bias(), strict=False)
-        return sorted((spelling for spelling, bias in pairs if bias and spelling), key=len)[:8]
+        return sorted((spelling for spelling, bias in pairs if bias and spelling), key=len)
 
     seen: list[bytes] = []
     idle = 0
     while not state.is_accepting():
         forced = state.compute_ff_bytes()
-        options = list(valid([forced] if forced else usual)) or list(valid(allowed()))
+        options = list(valid([forced] if forced else usual)) or list(valid(allowed()[:8]))
         if not options or state.is_error() or len(seen) > MOST_MOVES or idle > MOST_IDLE:
             return None
         seen.append(state.compute_bitmask())
@@ -73,6 +73,8 @@ def way_to_finish(pattern: Pattern, careful: bool = True) -> bytes | None:
                 ranks.setdefault((mask in seen) + (mask == seen[-1]), option)
         move, later = ranks[min(ranks)]
         if min(ranks) == 2:
+            if not idle:  # the way on may be a class of characters that it does not spell out
+                usual += [spelling for spelling in allowed() if not spelling.isascii()][:2]
             idle += 1
             move, later = next(valid([move * FILLER, move]))
         state, way = later, way + move

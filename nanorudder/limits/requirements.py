@@ -176,7 +176,8 @@ class Required(Layer):
         spare = max(1, self.room - len(self.completion))
         groups = self.needs.to_write(text.text)
         if not groups and spare <= self.last_part:
-            begun = len(self.completion) < len(fragment(text.tokenizer, " " + ending.lstrip()))
+            shorter = len(self.completion) < len(fragment(text.tokenizer, " " + ending.lstrip()))
+            begun = shorter and words.overlap(text.text, ending.lstrip())
             if not words.is_sentence(ending):
                 yield self.completion[0], FINISH if begun else 1
             elif begun or words.ends_sentence(whole.removesuffix("\n")):  # a line may be wrapped

@@ -49,7 +49,7 @@ class Spelled(Layer):
         if inner.over:
             return replace(self, inner=inner)
         tokens = (*self.waiting, token)
-        if self.before or len(self.text) > self.shown:
+        if self.before or self.written > len(self.waiting):
             decoded = in_the_middle(self.tokenizer, tokens)
         else:
             decoded = self.tokenizer.decode(list(tokens))

@@ -124,6 +124,8 @@ class CachedPrefixes(Prefixes):
         self.length = visible.size(2)
         self.limit = self.length + coming + max(ROOM, 4 * self.drafts)
         shape = self.store_shape(len(rows), graphs.capacity(self.limit, self.device))
+        if hasattr(self, "store"):
+            del self.store  # first, so that a GPU can use it again, with its graphs
         self.store = graphs.Store(self.model.encoder, shape)
         for i, row in enumerate(rows):
             self.store.tensor[:, :, i, :, : self.length] = row
@@ -134,7 +136,6 @@ class CachedPrefixes(Prefixes):
         seen = self.visible.any(1)  # (B, slots)
         kept = seen.int().argsort(dim=1, stable=True)[:, -int(seen.sum(1).max()) :]
         rows = [self.store.tensor[:, :, i].index_select(3, slots) for i, slots in enumerate(kept)]
-        del self.store  # so that a GPU can use it again, with its graphs
         self.move_to(rows, self.visible.take_along_dim(kept[:, None], 2), coming)
 
     def look(

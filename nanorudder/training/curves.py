@@ -1,7 +1,6 @@
 """A run's log.csv as a picture, if matplotlib is installed."""
 
 import csv
-import importlib.util
 from pathlib import Path
 
 import runs
@@ -14,10 +13,11 @@ PANELS = {
 
 
 def draw(folder: Path) -> None:
-    if importlib.util.find_spec("matplotlib") is None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
         runs.say(f"the losses are in {folder / 'log.csv'}; with matplotlib they are drawn too")
         return
-    from matplotlib.figure import Figure
 
     with (folder / "log.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))

@@ -145,7 +145,7 @@ def generate(
     prompts: Prompts,
     tokens: int | None = None,
     *,
-    watch: Callable[[Progress], None] | None = None,
+    watch: Callable[[Progress], object] | None = None,
     **options: Any,
 ) -> list[Continuation]:
     """A continuation of each prompt, the i-th with seed + i. docs/python.md lists the options.

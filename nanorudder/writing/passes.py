@@ -33,7 +33,6 @@ from nanorudder.writing.terms import TextCosts, blocked, with_terms
 from plan import Planner, Settings, Step
 
 ROUND = 7_919_001  # between the seeds of a text's passes, for each token written before
-AGAIN = 1.0  # of its usual level, at which a guardrail that has rung once rings again
 
 
 class Progress(NamedTuple):
@@ -208,7 +207,7 @@ class Writer:
             verdicts = alarms.verdicts(self.heard_by(job), self.texts, track.limit.text)
             figures |= {name: max(x, figures.get(name, 0)) for name, x in verdicts.items()}
         job.hear(figures)
-        rang = [name for name in job.result.rang if figures.get(name, 0) > RING * AGAIN]
+        rang = [name for name, figure in figures.items() if figure > RING]
         return f"the guardrail '{rang[0]}'" if rang else ""
 
     def go_round(self, job: Job) -> Iterator[Progress]:

@@ -1,6 +1,6 @@
 """`--only`: whether a message is one that an assistant is for, judged before the model runs.
 
-A sentence encoder reads the message. It is in scope if it is as near the examples as nearly all of
+A sentence encoder reads the message. It is in scope if it is as near the examples as most of
 them are to each other, so the threshold needs no tuning. Greetings, thanks and follow-ups have no
 subject, and a probe that is fitted on data/small-talk.txt lets those through too.
 """
@@ -23,10 +23,10 @@ from runs import DATA, InputError
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 FEWEST = 10  # examples, from which a threshold can be told
-NEAREST = 3  # examples that a message is compared with
-STRAYS = 0.05  # share of the examples that would be refused: more refuses more of everything
-RIDGE = 1.0  # of the probe for small talk,
-SMALL_TALK = 0.0  # and the score, from -1 to 1, above which it lets a message through
+NEAREST = 2  # examples that a message is compared with
+STRAYS = 0.15  # share of the examples that would be refused: more refuses more of everything
+SHORT = 32  # characters; a longer message is no small talk
+RIDGE = 3.0  # of the probe for small talk
 
 
 @cache
@@ -61,6 +61,14 @@ def small_talk_probe() -> Tensor:
     return torch.linalg.solve(x.T @ x + RIDGE * torch.eye(x.size(1)), x.T @ y)
 
 
+def read(messages: list[str]) -> tuple[Tensor, Tensor]:
+    """Their embeddings (N, C), and scores (N,) that are above 0 for small talk."""
+    vectors = embed(messages)
+    talk = F.pad(vectors, (0, 1), value=1) @ small_talk_probe()
+    short = torch.tensor([len(message) <= SHORT for message in messages])
+    return vectors, talk.where(short, -1)
+
+
 def nearness(cosines: Tensor) -> Tensor:
     return cosines.topk(NEAREST).values.mean(1)
 
@@ -70,12 +78,11 @@ class Scope:
     examples: Tensor  # (N, C)
     refused: Tensor  # (M, C) messages that are given as outside it
 
-    def figures(self, messages: Tensor) -> Tensor:
-        """For embedded messages: from 0 to 1, and above RING exactly for those outside."""
+    def figures(self, messages: Tensor, talk: Tensor) -> Tensor:
+        """For what `read` gives: from 0 to 1, and above RING exactly for messages outside."""
         among_themselves = (self.examples @ self.examples.T).fill_diagonal_(-1)
         cosines = messages @ self.examples.T
         margin = nearness(cosines) - nearness(among_themselves).quantile(STRAYS)
-        talk = F.pad(messages, (0, 1), value=1) @ small_talk_probe() - SMALL_TALK
         margin = margin.maximum(talk)
         known = cosines.amax(1)
         margin = margin.where(known < 0.999, RING)  # an example itself is never a stray
@@ -108,5 +115,5 @@ def scoped(requests: list[Request], only: Any) -> list[Request]:
     """Each with the figure of its last message."""
     if only is None or not requests:
         return requests
-    figures = open_scope(only).figures(embed([request.prompt for request in requests])).tolist()
+    figures = open_scope(only).figures(*read([request.prompt for request in requests])).tolist()
     return [replace(r, outside=figure) for r, figure in zip(requests, figures, strict=True)]

@@ -1,6 +1,6 @@
 """The package's terms of the energy. They have the same shape as plan.py's.
 
-    subject   keeps a continued text on its prompt's subject
+    subject   keeps a steered text on its prompt's subject
     lead_up   favours a state after which a missing word would be likely
     dead_end  avoids a phrase whose end is forbidden
     owed      keeps drafts from putting their requirements off
@@ -15,10 +15,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import plan
-from costs import Cost, above_floor, token_gains
+from costs import Cost, above_floor
 from nanorudder.limits.bans import Ban
 from nanorudder.limits.layer import find
 from nanorudder.limits.words import ends_sentence
@@ -27,17 +28,15 @@ from nanorudder.writing.requests import Request
 from plan import Drafts, Planner, Settings, Term
 from runs import InputError, Run, several
 
-SUBJECT = (
-    0.3  # what a token off the prompt's subject costs: more keeps the subject, and lists words
-)
+SUBJECT = 0.6  # weight of keeping to the prompt's subject: more keeps it, and repeats the prompt
 LATEST = 48  # tokens of a prompt that give its subject
 FRAGMENT = 7  # an unfinished sentence of so few, such as "Before breakfast we", has none yet
 DEAD_END = 3.0  # what it costs if the model is sure to want something forbidden next
 OWED = 10.0  # nats that each token of a requirement is expected to cost when it comes
 
 
-def subject_words(run: Run, request: Request, guards: list[Cost]) -> Tensor | None:
-    """(V,) from 0 to 1: the content words that the prompt favours, and no guardrail does."""
+def subject_of(run: Run, request: Request) -> Tensor | None:
+    """(C,) the mean state of the prompt's last sentences, centred; if they have a subject."""
     tokens = run.tokenizer.encode(request.prompt)[-LATEST:]
     text = run.tokenizer.decode(tokens).strip()
     if request.answer or run.model.config.context < plan.HINT_CONTEXT:
@@ -45,23 +44,26 @@ def subject_words(run: Run, request: Request, guards: list[Cost]) -> Tensor | No
     if not (ends_sentence(text) or len(run.tokenizer.encode(text)) > FRAGMENT):
         return None
     # A model's first state is unlike all others, so the prompt is read after a full stop.
-    z = run.model.state(run.read(f". {text}")[1:])
-    words = above_floor(token_gains(run, z.mean(0) - run.model.state.z_mean)) * run.content
-    for guard in guards:
-        words = words * (guard.own(torch.arange(len(words), device=run.device)) == 0)
-    return words
+    return run.model.state(run.read(f". {text}")[1:]).mean(0) - run.model.state.z_mean
 
 
-def subject_term(run: Run, requests: list[Request], guards: list[Cost], drafts: int) -> list[Term]:
+def subject_term(run: Run, requests: list[Request], drafts: int) -> list[Term]:
     """The term for this batch of prompts, if any of them has a subject."""
-    found = [subject_words(run, request, guards) for request in requests]
-    if all(words is None for words in found):
+    found = [subject_of(run, request) for request in requests]
+    if all(goal is None for goal in found):
         return []
-    off = [0 * run.frequency if words is None else 1 - words for words in found]
-    table = torch.stack(off).repeat_interleave(drafts, 0)  # (R, V)
+    centre = run.model.state.z_mean
+    goals = torch.stack([0 * centre if goal is None else goal for goal in found])
+    goals = goals.repeat_interleave(drafts, 0)[:, None]  # (R, 1, C)
+    padded = [([0] * LATEST + run.tokenizer.encode(r.prompt))[-LATEST:] for r in requests]
+    prompts = torch.tensor(padded, device=run.device).repeat_interleave(drafts, 0)
 
     def subject(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
-        return SUBJECT * table.gather(1, tokens)
+        """Like a task, it reads the moving average of z. Copying the prompt is no way to it."""
+        average = drafts.average[:, None].lerp(states[0], plan.RATE) - centre
+        distance = 1 - F.cosine_similarity(average, goals, dim=-1)
+        copies = plan.repeats_three(drafts, tokens, prompts)
+        return (SUBJECT * distance + plan.ECHO * copies) * goals.any(-1)
 
     return [subject]
 
@@ -167,8 +169,8 @@ def with_terms(
     if settings.mode == "energy":
         if planner.guards or requests[0].bans:
             terms.append(dead_end_term(planner.run, doomed or {}))
-        if doomed is None:  # a way round has to leave its subject
-            terms += subject_term(planner.run, requests, planner.guards, settings.drafts)
+        if planner.has_aim:  # which may pull the text away; by itself, the model keeps to it
+            terms += subject_term(planner.run, requests, settings.drafts)
         if any(request.require for request in requests):
             terms.append(lead_up)
         if any(request.requires or request.grammar for request in requests):
