@@ -100,10 +100,14 @@ def test_prepare_checks_the_hash_and_drops_duplicates(tmp_path, monkeypatch, cal
         members.writestr("bbc-fulltext/bbc/README.TXT", "not an article")
         members.writestr("bbc-fulltext/bbc/sport/001.txt", b"Title\n\nA \xa3 prize.\n")
         members.writestr("bbc-fulltext/bbc/sport/002.txt", b"Title\n\nA \xa3 prize.\n")
-    monkeypatch.setattr(prepare, "URL", archive.as_uri())
+    local = {name: c._replace(url=archive.as_uri()) for name, c in prepare.CORPORA.items()}
+    monkeypatch.setattr(prepare, "CORPORA", local)
     assert "SHA-256" in refusal(prepare, "--out", out)
     assert not out.exists()
-    monkeypatch.setattr(prepare, "SHA256", hashlib.sha256(archive.read_bytes()).hexdigest())
+    for name in local:
+        local[name] = local[name]._replace(sha256=hashlib.sha256(archive.read_bytes()).hexdigest())
+    call(prepare, "shakespeare", "--out", out)
+    assert out.read_bytes() == archive.read_bytes()
     call(prepare, "--out", out)
     assert json.loads(out.read_text()) == {"topic": "sport", "text": "Title\nA \ufffd prize."}
 

@@ -20,7 +20,7 @@ def kept_row(run: Run, args: argparse.Namespace, name: str, measure: Callable[[]
     """A measurement. It is made again only if its code, its data, its run or its flags change."""
     scripts = [HERE / f"{script}.py" for script in ("wm", "runs", "costs", "plan", "nce_train")]
     files = [*scripts, *HERE.glob("nanorudder/**/*.py"), *DATA.glob("[bc]*/**/*.*")]
-    files += [*DATA.glob("*.txt"), *run.folder.glob("residual.pt")]
+    files += [DATA / "small-talk.txt", *run.folder.glob("residual.pt")]
     inputs = [file.read_bytes() for file in sorted(files)]
     flags = args.tune, args.times, args.most, args.seed, args.data
     key = runs.digest((inputs, run.identity, run.model.encoder.embedding.dtype, name, flags))
