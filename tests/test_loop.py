@@ -182,7 +182,7 @@ def test_a_text_leads_up_to_a_required_word_by_the_predictor():
 def test_a_steered_text_keeps_to_its_prompts_subject_without_copying_it(monkeypatch):
     run = planted({".kmn": {"k": 0.4, "n": 0.6}}, context=256)
     planner, prompt = Planner(run, [state_is("z")], temperature=0), " k" * 9 + "."
-    assert text(planner, 2, prompt) == " k k" and "k k k" not in text(planner, 8, prompt)
+    assert text(planner, 3, prompt) == " k k n"
     assert "subject" not in generate(planner, " k", 1)[0].energy  # too short to have one
     monkeypatch.setattr(terms, "SUBJECT", 0)
     assert text(planner, 2, prompt) == " n n"
@@ -210,3 +210,17 @@ def test_a_required_word_that_has_come_does_not_grow_into_another():
     run = planted({"aw": {"w": 0.01, "X": 0.99}, "X": {"a": 1}})
     run.model.encoder.unembedding[:, token("a")] = run.model.encoder.unembedding[:, token("X")]
     assert "wX" not in text(Planner(run, temperature=0), 12, require="w")
+
+
+def test_a_stop_string_that_is_no_part_of_the_text_rings_nothing():
+    run = planted({"a": {"b": 1}, "b": {"1": 1}})
+    guard = Cost("digit", actions=[piece == "1" for piece in run.pieces])
+    assert text(Planner(run, guards=[guard]), 5, stop="1", otherwise="No.") == " b"
+
+
+def test_an_ending_is_reached_alike_alone_and_beside_a_required_word():
+    planner = Planner(planted({"abcd.": {**evenly("abcd"), ".": 0.05, "w": 0.01}}))
+    ending, word = {"prompt": " a", "end_with": " d."}, {"prompt": " a", "require": "w"}
+    for seed in range(4):
+        alone, beside = (generate(planner, p, 12, seed=seed)[0] for p in ([ending], [ending, word]))
+        assert (alone.text, alone.energy.keys()) == (beside.text, beside.energy.keys())

@@ -85,6 +85,10 @@ def test_a_pattern_has_512_tokens_and_a_forced_close_says_length_and_streams(cap
     [
         {"match": ".*dog.*"},
         {"match": ".*dog.*cat.*"},
+        {"match": r".* dog\."},
+        {"match": r".*Answer: \d+"},
+        {"match": r".+ because .+\."},
+        {"schema": {"type": "string", "pattern": "^[ a-d]*the end$"}},
         {"match": "[ a-d]*[а-я]+"},  # noqa: RUF001
         {"match": r"[ a-d]*\p{Greek}{2}"},
         {"match": r"[ a-d.]+@[a-z]+\.(com|org)"},
@@ -167,6 +171,7 @@ def test_satisfied_is_never_wrongly_true():
     assert text.satisfied == (json.loads(text.text) == large)
     for date, real in (("2023-02-29", False), ("2024-02-29", True)):
         schema = {"type": "string", "format": "date", "pattern": f"^{date}$"}
+        schema["$schema"] = "http://json-schema.org/draft-04/schema#"  # which has no such format
         assert generate(RAMBLING, "\n", 30, schema=schema)[0].satisfied == real
     with pytest.raises(InputError, match="'city'"):
         generate(RAMBLING, "\n", schema={"city": "string"})

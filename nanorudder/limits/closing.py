@@ -6,9 +6,11 @@ That gives a valid text, whose last values are made up.
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from nanorudder.limits import grammars
+from nanorudder.limits.automaton import REPEATS, compiler, parser
 from nanorudder.limits.grammars import Grammar, uninterrupted
 from nanorudder.limits.layer import Layer, after_all, find
 from nanorudder.limits.patterns import CLOSING, Pattern
@@ -20,15 +22,37 @@ MOST_MOVES = 200
 MOST_IDLE = 32  # moves that only add length
 
 
-def moves_of(grammar: Grammar) -> list[bytes]:
-    """What may bring a text nearer to a match: closing marks, and what the pattern spells out."""
-    found = grammars.values_under(grammar.schema, ("pattern",))
-    source = grammar.regex or " ".join(each for each in found if isinstance(each, str))
-    source = re.sub(r"\\[a-zA-Z](\{\w+\})?|\{[\d,]+\}|\(\?\w*:?", "|", source)
-    words = re.findall(r"\w+", re.sub(r"\[.*?\]", "|", source))[:8]
-    characters = re.sub(r"(?<!\\)[\\|()\[\]*+?^$]", "", source)
-    moves = [*CLOSERS, *words, " ".join(words), *list(dict.fromkeys(characters))[:24]]
-    return [move.encode() for move in dict.fromkeys(moves) if move]
+def example_of(tree: Any) -> str:
+    """A short text that matches a pattern which `re` has parsed."""
+    text = ""
+    for kind, value in tree:
+        if str(kind) == "LITERAL":
+            text += chr(value)
+        elif str(kind) == "BRANCH":
+            text += min(map(example_of, value[1]), key=len)
+        elif str(kind) == "SUBPATTERN":
+            text += example_of(value[3])
+        elif str(kind) in REPEATS:
+            text += example_of(value[2]) * min(value[0], CLOSING)
+        elif str(kind) != "AT":  # a class of characters
+            members = value if isinstance(value, list) else []
+            named = [chr(x) for k, x in members if str(k) == "LITERAL"]
+            named += [chr(x[0]) for k, x in members if str(k) == "RANGE"]
+            test = compiler.compile(parser.SubPattern(parser.State(), [(kind, value)]))
+            text += next(filter(test.match, ["a", "1", " ", *named]), "")
+    return text
+
+
+def moves_of(grammar: Grammar) -> tuple[list[bytes], list[bytes]]:
+    """Single steps that may bring a text nearer to a match, and endings that may finish one."""
+    regexes = [grammar.regex, *grammars.values_under(grammar.schema, ("pattern",))]
+    examples = []
+    for regex in regexes:
+        with suppress(re.error, TypeError, OverflowError):  # `re` lacks some of the dialect
+            examples.append(example_of(parser.parse(regex)) + ('"' if grammar.schema else ""))
+    steps = [*CLOSERS, *list(dict.fromkeys("".join(examples)))[:24], *examples]
+    endings = [each[-size:] for each in examples for size in range(1, min(len(each), CLOSING) + 1)]
+    return [step.encode() for step in dict.fromkeys(steps) if step], [*map(str.encode, endings)]
 
 
 @uninterrupted()
@@ -40,7 +64,7 @@ def way_to_finish(pattern: Pattern, careful: bool = True) -> bytes | None:
     """
     tokenizer = spelled(pattern).tokenizer
     tokenize = grammars.vocabulary(tokenizer).tokenize_bytes
-    usual = moves_of(pattern.grammar)
+    usual, endings = moves_of(pattern.grammar)
     state, way = pattern.state.deep_copy(), b""
 
     def valid(moves: list[bytes]) -> Iterator[tuple[bytes, Any]]:
@@ -65,7 +89,7 @@ def way_to_finish(pattern: Pattern, careful: bool = True) -> bytes | None:
         if not options or state.is_error() or len(seen) > MOST_MOVES or idle > MOST_IDLE:
             return None
         seen.append(state.compute_bitmask())
-        matching = [option for option in options if option[1].is_accepting()]
+        matching = [each for each in (*options, *valid(endings)) if each[1].is_accepting()]
         ranks = {0: matching[0]} if matching else {}
         for option in options:
             if 0 not in ranks:
@@ -122,7 +146,9 @@ def why_unmatched(start: Layer, end: Layer) -> str:
             break
         objection = pattern.objection(way.decode(errors="ignore"))
         if objection and way_to_finish(pattern) is None:
-            return f"{objection} rules a match out"
+            return f"{objection} rules out a match" + (
+                "" if pattern is first else " after this text"
+            )
     if way is None:
         return "the model did not finish a match in its --tokens, and none could be forced"
     return "the tokens ran out; try more --tokens"

@@ -46,7 +46,8 @@ class Grammar:
 
         kind = jsonschema.validators.validator_for(self.schema)
         offline: Any = referencing.Registry()  # so that no $ref is fetched
-        validator = kind(self.schema, format_checker=kind.FORMAT_CHECKER, registry=offline)
+        formats = jsonschema.Draft202012Validator.FORMAT_CHECKER  # older drafts know fewer
+        validator = kind(self.schema, format_checker=formats, registry=offline)
         try:
             errors = [e for e in validator.iter_errors(json.loads(text)) if not is_rounding(e)]
         except Exception as error:  # of many kinds, from a schema that only llguidance takes

@@ -48,6 +48,7 @@ def job_for(planner: Planner, request: Request) -> Job:
         messages = chat.without_refused(request.messages, set(replies.values()))
         request = replace(request, messages=messages)
     result = Continuation(request.prompt, guarded={guard.name: 0.0 for guard in planner.guards})
+    result.energy = {term.__name__: 0.0 for term in (*planner.terms, *planner.draft_terms)}
     if request.outside is not None:
         result.guarded["only"] = request.outside
     opening = prompts.opening(run, request, told=planner.mode == "energy")
@@ -62,7 +63,7 @@ def batches(planner: Planner, jobs: list[Job]) -> Iterator[list[Job]]:
 
     def kind(job: Job) -> tuple:
         settings = first_settings(planner, job.request, job.replies)
-        return settings, job.request.answer, job.request.requires, job.replies
+        return settings, job.request.answer, bool(job.request.require), job.replies
 
     config = planner.run.model.config
     for (settings, *_), alike in itertools.groupby(jobs, kind):
@@ -101,14 +102,17 @@ def write_batch(writer: Writer, jobs: list[Job]) -> Iterator[Progress | None]:
         clock = time.perf_counter()
 
 
-def write(planner: Planner, jobs: list[Job], quiet: bool = True) -> Iterator[Progress | None]:
+def write(
+    planner: Planner, jobs: list[Job], quiet: bool = True, warns: bool = True
+) -> Iterator[Progress | None]:
     """Write prepared jobs in place."""
     writer = Writer(planner)
     parts = list(batches(planner, jobs))
     every = itertools.chain.from_iterable(write_batch(writer, part) for part in parts)
     tokens = sum(part[0].request.tokens for part in parts)
     yield from every if quiet else runs.progress(every, tokens, "writing")
-    warn_of_faults(jobs)
+    if warns:
+        warn_of_faults(jobs)
     warn_of_failed_tasks(planner, jobs)
 
 

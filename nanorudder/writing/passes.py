@@ -201,7 +201,8 @@ class Writer:
         ban = find(step.before.limits[row], Ban)
         if ban and self.planner.mode == "energy" and not ban.after(int(step.candidates[row, 0])):
             return "a ban"
-        wrote = track.limit.written > step.before.limits[row].written  # type: ignore[attr-defined]
+        before: Any = step.before.limits[row]
+        wrote = not track.limit.stopped or len(track.limit.text) > len(before.text)  # or it ended
         figures = dict(track.moments[-1].guarded) if wrote else {}
         if resting:
             verdicts = alarms.verdicts(self.heard_by(job), self.texts, track.limit.text)
@@ -226,9 +227,12 @@ class Writer:
             job.fault = f"it does not match: {why_unmatched(job.start, job.track.limit)}"
             return
         kept, tokens = found
+        advice = (
+            "a --ban or a --stop was in its way" if job.track.limit.room else "try more --tokens"
+        )
         limit = after_all(job.start, job.track.tokens[:kept])
         job.track = Track(Forced(limit, tokens), job.track.moments[:kept])
-        job.fault = "it was closed by force, so its last values are made up; try more --tokens"
+        job.fault = f"it was closed by force, so its last values are made up; {advice}"
         if tokens:
             energy = job.result.energy  # that of what the search chose
             yield from self.steer([job], Settings("free", 0))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from nanorudder.writing.generate import job_for, write
+from nanorudder.writing.generate import job_for, warn_of_faults, write
 from nanorudder.writing.jobs import Continuation, Job
 from nanorudder.writing.requests import Request
 from nce_train import CONTINUATION, PREFIX, Residual, energy, open_residual, text_features
@@ -37,9 +37,10 @@ def best_of(planner: Planner, request: Request, count: int) -> Job:
     """The text of lowest energy; or, with a residual energy, one that is drawn by it."""
     seeds = (request.seed + n * STRIDE for n in range(count))
     rivals = [job_for(planner, replace(request, seed=seed)) for seed in seeds]
-    for _ in write(planner, rivals):
+    for _ in write(planner, rivals, warns=False):
         pass
     valid = [job for job in rivals if job.result.satisfied] or rivals
+    valid = [job for job in valid if not job.fault] or valid
     residual = planner.residual
     if not isinstance(residual, Residual):
         residual = open_residual(planner.run, residual)
@@ -48,4 +49,5 @@ def best_of(planner: Planner, request: Request, count: int) -> Job:
     else:
         best = min(valid, key=lambda job: sum(job.result.energy.values()))
     best.result.seconds = sum(job.result.seconds for job in rivals)
+    warn_of_faults([best])
     return best
