@@ -36,9 +36,9 @@ from wm import Head, sample, whitener
 # Shapes: N states, T tokens, C state width, V vocabulary.
 
 TARGET = 0.65  # closeness at which a task is done: higher is surer of the topic, and less fluent
-CLEAR = 3.5  # a noisy head asks for more: this many standard deviations of ordinary text, up to 1
 MARGIN = 0.4  # ordinary text scatters around zero; without a margin a guardrail would push on it
 FLOOR = 0.3  # tokens score around zero too; from this closeness, one counts as the examples' own
+SURE = 0.8  # what a common token needs for that: forbidding "who" or "then" would cost fluency
 DREAMS = 30  # continuations, shared between the examples and the counter-examples
 DREAM_TOKENS = 32
 DREAM_PROMPT_TOKENS = 96  # of the examples, in front of each dream
@@ -146,7 +146,6 @@ def learned(
         name=saved["name"],
         closeness=head,
         actions=saved["actions"].to(run.device),
-        target=target_of(run, head),
         narrow=None if narrow.high.equal(head.high) else narrow,
         weight=weight,
         examples=saved.get("examples", ()),
@@ -169,14 +168,8 @@ def heading(run: Run, sentence: str, weight: float = 1.0) -> Cost:
         return F.cosine_similarity((z - centre) @ run.whitening, goal @ run.whitening, dim=-1)
 
     scale = (cosine(own).mean() + cosine(states).mean()) / 2
-    actions = fit_action_head(run, [text], [], token_gains(run, goal))
-    cost = Cost(sentence, lambda z: cosine(z) / scale, actions, weight=weight, examples=[text])
-    return replace(cost, target=target_of(run, cost.closeness))
-
-
-def target_of(run: Run, closeness: Closeness) -> float:
-    scatter = closeness(run.ordinary).std().item()
-    return min(1, max(TARGET, CLEAR * scatter))
+    actions = token_gains(run, goal)
+    return Cost(sentence, lambda z: cosine(z) / scale, actions, weight=weight, examples=[text])
 
 
 # ---------------------------------------------------------------------------------------------
@@ -260,29 +253,23 @@ def token_likeness(run: Run, own: Tensor, other: Tensor) -> Tensor:
     return scores / (own @ scores).clamp(min=1e-12) * own.any()
 
 
-def fit_action_head(run: Run, examples: list[str], counters: list[str], gains: Tensor) -> Tensor:
-    """Each token's closeness (V,): its gain, or its likeness to the examples' own tokens.
+def fit_action_head(run: Run, examples: list[str], counters: list[str], move: Tensor) -> Tensor:
+    """Each token's closeness (V,): what it gains by the `move` from other states to the examples'.
 
-    The second catches what a state shows too late, such as the space that comes before a digit.
+    Paired counter-examples say more exactly what is meant: tokens like those that only the examples
+    have. That catches what a state shows too late, such as the space that comes before a digit.
     """
 
-    def shares(sentences: list[str]) -> Tensor:
+    def counts(sentences: list[str]) -> Tensor:
         tokens = [token for text in sentences for token in run.tokenizer.encode(" " + text)]
-        counts = torch.bincount(torch.tensor(tokens, dtype=torch.long), minlength=len(gains))
-        return counts.to(gains) / max(1, len(tokens))
+        return torch.bincount(torch.tensor(tokens), minlength=len(run.frequency)).to(run.frequency)
 
-    used = shares(examples)
-    other = shares(counters)
-    own = used * (other == 0)
-    if paired(examples, counters):  # then the tokens that only the examples have are the point
-        closeness = token_likeness(run, own, other * (used == 0))
-    else:  # the dreams have to tell the subject's tokens from the sentences' incidental ones
-        telling = (used > 5 * run.frequency) & (gains > 0.2)  # used unusually often, and favoured
-        own = own * gains * telling
-        closeness = torch.maximum(token_likeness(run, own, 0 * other), gains - 0.1)
-    # Forbidding a common token costs much fluency, so that takes stronger evidence.
-    sure = closeness > torch.where(own > 0, 0.4, 0.85)  # less, if the examples have the token
-    return closeness * ((run.frequency < runs.COMMON) | sure)
+    if not paired(examples, counters):
+        gains = token_gains(run, move)
+        return gains * (run.content | (gains > SURE))
+    used = counts(examples)
+    other = counts(counters)
+    return token_likeness(run, used * (other == 0), other * (used == 0))
 
 
 def accuracy(run: Run, groups: list[list[Tensor]], examples: int, hidden: int) -> float:
@@ -314,7 +301,7 @@ def fit(
     positives, *negatives = [torch.cat(group) for group in groups]
 
     other = torch.stack([z.mean(0) for z in negatives]).mean(0)
-    actions = fit_action_head(run, examples, counters, token_gains(run, positives.mean(0) - other))
+    actions = fit_action_head(run, examples, counters, positives.mean(0) - other)
     with runs.seeded(seed):
         head = narrow = fit_state_head(run, positives, negatives, hidden)
         # Paired counter-examples say which tokens are meant. A guardrail learns only from the

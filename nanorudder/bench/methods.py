@@ -2,9 +2,10 @@
 
 import itertools
 from contextlib import ExitStack
+from dataclasses import replace
 from unittest.mock import patch
 
-from costs import learned
+from costs import TARGET, learned
 from nanorudder.bench.cases import Case, Method, Table
 from nanorudder.writing.generate import generate
 from nanorudder.writing.jobs import Continuation
@@ -30,9 +31,10 @@ def write_cases(run: Run, table: Table, method: Method, seed: int) -> list[list[
 def write_group(
     run: Run, cases: list[Case], settings: Method, tokens: int, seed: int
 ) -> list[Continuation]:
-    """`limits` and `prompting` are the bench's own settings; the rest are Planner's."""
+    """`limits`, `prompting` and `target` are the bench's own settings; the rest are Planner's."""
     limited = settings.pop("limits", True)
     prompting = settings.pop("prompting", False)
+    target = settings.pop("target", TARGET)
     prompts = [
         {"prompt": case.prompting(prompt) if prompting else prompt}
         | {key: value for key, value in case.limits.items() if limited and key != "ban"}
@@ -40,7 +42,7 @@ def write_group(
         for prompt in case.prompts
     ]
     ban = cases[0].limits.get("ban", ()) if limited else ()
-    tasks = [learned(run, name) for name in cases[0].tasks]
+    tasks = [replace(learned(run, name), target=target) for name in cases[0].tasks]
     guards = [learned(run, name) for name in cases[0].guards]
     settings.setdefault("residual", "none")
     planner = Planner(run, tasks, guards, **settings)
