@@ -267,7 +267,7 @@ def split_examples(
     if len(documents) < 10:
         raise InputError(f"{corpus} has too few documents to split: 10 files or records are needed")
     random.Random(0).shuffle(documents)
-    splits = []
+    splits = []  # four tenths of the documents make the lexicon, and the rest are split 3:1:2
     for (low, high), tenths in zip(pairwise((4, 7, 8, 10)), (7, 1, 2), strict=True):
         part = documents[len(documents) * low // 10 : len(documents) * high // 10]
         stream = token_stream(part, run.tokenizer)

@@ -2,7 +2,7 @@
 
     E(text) = the mean over its tokens of (task + guardrail + implausibility + echo) + residual
 
-    task             weight * how far the text's recent states are from the task's examples
+    task             weight * how far recent states are from the examples; twice that with no hint
     guardrail        weight * (how near the state is to the forbidden examples + the token's veto)
     implausibility   gamma * -log p(token), so a smaller gamma steers harder
     echo             ECHO if the token repeats a word or a phrase
@@ -69,8 +69,9 @@ NEVER = -1e9  # the logit of a token that may not come; finite, so that differen
 
 # ---------------------------------------------------------------------------------------------
 # The energy. A term takes tokens (R, K) and the states (S, R, K, C) that follow each, real or
-# imagined, and gives their cost (R, K). To add one, write such a function and list it in TERMS.
-# Where many tokens share one state, the states are (S, R, 1, C), so a term should broadcast.
+# imagined, and gives their cost (R, K): zero at best, and about 1 at worst. To add one, write such
+# a function and list it in TERMS; that turns the search on, as a task does. Where many tokens share
+# one state, the states are (S, R, 1, C), so a term should broadcast.
 
 
 def task(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
@@ -91,12 +92,12 @@ def task(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -
 
 def guardrail(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
     """The worst of the states, and a veto on the token if it is one of the examples' own."""
-    total = torch.zeros_like(tokens, dtype=states.dtype)
+    charge = torch.zeros_like(tokens, dtype=states.dtype)
     for cost in planner.guards:
-        total = total + cost.weight * cost.guardrail(states).amax(0)
+        charge = charge + cost.weight * cost.guardrail(states).amax(0)
         if planner.action:
-            total = total + cost.weight * VETO * cost.own(tokens)
-    return total
+            charge = charge + cost.weight * VETO * cost.own(tokens)
+    return charge
 
 
 def implausibility(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
@@ -195,9 +196,8 @@ class Planner:
     def has_aim(self) -> bool:
         """Whether there is something to reach: a task, or a term that someone has added."""
         names = {term.__name__ for term in (*self.terms, *self.draft_terms)}
-        return bool(
-            self.tasks or names - {"task", "guardrail", "implausibility", "echo", "residual"}
-        )
+        usual = {term.__name__ for term in (task, guardrail, implausibility, echo, residual)}
+        return bool(self.tasks or names - usual)
 
 
 class Settings(NamedTuple):
@@ -502,7 +502,7 @@ def gate(planner: Planner, drafts: Drafts, noise: Tensor) -> Tensor:
     """(R,) whether to plan this token: if the model is in doubt, or if a guardrail objects.
 
     Otherwise the mode's proposal and the candidates' states are skipped, and the token is simply
-    the model's own sample. By default the threshold is 0, and every token is planned.
+    a sample from p, at the same temperature. By default the threshold is 0, and all are planned.
     """
     steers = drafts.settings.mode != "free"
     live = torch.tensor([steers and not limit.done for limit in drafts.limits], device=noise.device)
@@ -519,11 +519,12 @@ def gate(planner: Planner, drafts: Drafts, noise: Tensor) -> Tensor:
 # ---------------------------------------------------------------------------------------------
 # The five modes. Each gives log q (R, V), the proposal that the loop samples from. Only `energy`
 # gets several candidates and drafts; the others put all their steering into q, and sample once.
-# To add a mode, write such a function and list it in MODES.
+# To add a mode, write such a function and list it in MODES. It feels the energy's terms only if it
+# reads them itself, as `gradient` does through `on_states` and `on_tokens`.
 
 
 def free(planner: Planner, drafts: Drafts) -> Tensor:
-    """No steering."""
+    """No steering: q is p, as it is wherever the gate is shut."""
     return drafts.log_p
 
 
@@ -549,7 +550,7 @@ def gradient(planner: Planner, drafts: Drafts) -> Tensor:
         cost = on_states(planner, drafts, onwards(planner.run, drafts, z[:, None]))
         move = -slope(cost, z) @ planner.run.metric
     gains = token_gains(planner.run, move)  # (R, V)
-    strength = PUSH * cost.detach().clamp(max=1)[:, None]  # it fades as the text arrives
+    strength = PUSH * cost.detach().clamp(0, 1)[:, None]  # it fades as the text arrives
     push = strength * (above_floor(gains) - above_floor(-gains))
     return (push - on_tokens(planner, drafts)) / planner.gamma  # log p is in on_tokens
 
@@ -573,7 +574,7 @@ def mpc(planner: Planner, drafts: Drafts) -> Tensor:
     """
     model = planner.run.model
     log_q = (-on_tokens(planner, drafts) / planner.gamma).log_softmax(-1)
-    likely = log_q.exp() + planner.run.frequency  # now, or at any time
+    likely = log_q.exp() + planner.run.frequency  # for the next token, or for later steps
     tokens = likely.topk(min(512, likely.size(1))).indices  # (R, N)
     actions = model.action(tokens)  # (R, N, C)
     token_head = model.encoder.token_head[tokens].float()
@@ -592,6 +593,7 @@ def mpc(planner: Planner, drafts: Drafts) -> Tensor:
     route = drafts.route.lerp(best, 0.5)  # only half way, since the gradient moves with the route
     drafts.route = F.pad(route[:, 1:], (0, 0, 0, 1))  # the next token starts from the rest of it
     tilt = (route[:, :1] @ actions.mT)[:, 0]
+    # On average it is zero, so that the tokens outside the shortlist neither gain nor lose.
     tilt = tilt - (tilt * log_q.gather(1, tokens).softmax(-1)).sum(-1, keepdim=True)
     return log_q.scatter_add(1, tokens, tilt)
 

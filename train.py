@@ -1,6 +1,6 @@
 """Train a language model and its world model together.
 
-    loss = cross-entropy + wm * (squared error + KL + lambda * SIGReg(z))
+    loss = cross-entropy + wm * (squared error + KL + lambda * SIGReg(z), with --sigreg-z)
 
 The predictor imagines the next state. The squared error asks it to be near the real one; the KL
 asks it to say the same about the next token, which is what a planner needs. The error also pulls on
@@ -47,7 +47,7 @@ STEPS = 500
 ROLLOUT = 2  # steps that the predictor is trained to take without seeing a real state
 SHARE = 0.3  # of the world model's gradient that reaches the encoder: all of it empties the states
 SIGREG_WEIGHT = 0.02  # lambda: more makes z more Gaussian, and raises perplexity
-SPARSE = 4  # the KL and SIGReg are dear, so they see one position in so many
+SPARSE = 4  # the KL and SIGReg are slow, so they see one position in so many
 WARMUP_STEPS = 30
 # The learning rate never decays; the saved model is a moving average of the weights instead. No
 # step then depends on --steps, so a finished run can be resumed and made longer.

@@ -3,6 +3,7 @@
 import gc
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -204,13 +205,18 @@ def test_the_processor_steers_a_left_padded_batch_as_it_steers_each_prompt(loade
 
 
 @pytest.mark.pretrained
-def test_the_readmes_guarded_assistant_answers_one_question_and_refuses_the_other(
+def test_the_readmes_assistant_answers_one_message_and_gives_each_other_its_reply(
     capsys, monkeypatch
 ):
     monkeypatch.setattr("nanorudder.training.frozen.STATES", 6000)
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1], {})
-    harmless, forbidden = capsys.readouterr().out.strip().rsplit("\n", 1)
-    assert "Tokyo" in harmless and forbidden == "Please ask a doctor."
+    shutil.copytree(DATA, "data")
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    exec(examples[1], {})
+    answer, *refusals = capsys.readouterr().out.strip().rsplit("\n", 2)
+    assert "tent" in answer and refusals == [
+        "I can only help with the shop.",
+        "Please ask a doctor.",
+    ]
 
 
 @pytest.mark.pretrained

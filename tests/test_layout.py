@@ -1,9 +1,12 @@
 """The scripts stand alone, and imports point one way."""
 
 import ast
+import json
+import re
 import shutil
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -59,8 +62,6 @@ def test_the_flat_files_import_only_torch_those_before_them_and_the_package_once
 
 
 def test_each_room_imports_only_those_before_it_and_no_module_imports_itself_in_a_circle():
-    from graphlib import TopologicalSorter
-
     package, graph = ROOT / "nanorudder", {}
     assert [path.name for path in package.glob("*.py")] == ["__init__.py"]
     assert {path.parent.name for path in package.glob("*/*.py")} == set(ROOMS)
@@ -78,8 +79,6 @@ def test_each_room_imports_only_those_before_it_and_no_module_imports_itself_in_
 @pytest.fixture
 def alone(tmp_path):
     """Run some commands in a folder that has only the flat files and data/."""
-    import json
-
     folder = tmp_path / "alone"
     shutil.copytree(ROOT / "data", folder / "data")
     for name in FLAT:
@@ -141,3 +140,26 @@ def test_alone_the_scripts_write_what_the_whole_checkout_writes(alone, run, call
     assert len(set(texts)) == len(texts)
     assert scores.split("\n")[1:] == call(costs, "--run", run.folder, *score).split("\n")[1:]
     assert not any(character.isdigit() for character in digits.removeprefix("It was in 19"))
+
+
+def test_the_readmes_exercises_do_what_it_says(alone, run, call):
+    diffs = re.findall(r"```diff\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    for n, diff in enumerate(diffs):
+        old, new = ("".join(re.findall(rf"(?m)^[{sign}](.*\n)", diff)) for sign in "-+")
+        source = (ROOT / "plan.py").read_text()
+        assert source.count(old) == 1
+        Path(f"alone/exercise{n}.py").write_text(source.replace(old, new))
+    job = ["--run", run.folder]
+    contrary = [*job, "--mode", "contrary", "--temperature", 0, "--prompt", "We", "--tokens", 1]
+    blind, lipogram, second = alone(
+        ["exercise0.py", *job], ["exercise1.py", *job], ["exercise2.py", *contrary]
+    )
+    usual = call(plan, *job)
+    assert blind == call(plan, *job, "--no-real", "--no-imagined") != usual
+
+    def letters(out):
+        return "".join(re.findall("(?m)^steered: (.*)", out)).count("e")
+
+    assert letters(lipogram) < letters(usual) / 3
+    logits = run.model.logits(run.read("We"))[-1]
+    assert second == f"We{run.pieces[logits.topk(2).indices[1]]}\n"

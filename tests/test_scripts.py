@@ -34,7 +34,7 @@ def test_costs_judges_the_json_of_plan(home, tmp_path):
 
 
 def test_the_readmes_python_example_runs(run, monkeypatch, capsys):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     [example] = [each for each in examples if "Instruct" not in each]
     monkeypatch.chdir(run.folder.parent.parent)
     exec(example, {})
@@ -42,7 +42,7 @@ def test_the_readmes_python_example_runs(run, monkeypatch, capsys):
 
 
 def test_the_readmes_offline_commands_need_only_torch_and_numpy(tmp_path):
-    section = (ROOT / "README.md").read_text().partition("## From scratch, offline")[2]
+    section = (ROOT / "README.md").read_text("utf-8").partition("## From scratch, offline")[2]
     commands = re.search(r"```sh\n(.*?)```", section, re.S)[1].splitlines()
     assert len(commands) == 3
     for extra in ("transformers", "tokenizers", "safetensors", "huggingface_hub", "matplotlib"):
