@@ -61,7 +61,8 @@ VETO = 2.0  # what a guardrail's own tokens cost: enough to overrule a task
 PUSH = 0.35  # what the tokens that a gradient favours gain in log q, times gamma
 ROUTE = 3  # steps that mpc imagines after the next token
 # Sizes.
-RECENT = 128  # tokens that echo looks back over
+RECENT = 128  # tokens within which echo notices a phrase,
+RECENT_WORDS = 40  # and a word: a long text has to be free to name its subject again
 HINTED_PROMPT = 32  # tokens of the prompt that follow the hint; from further away it does nothing
 HINT_CONTEXT = 256  # a model with a shorter context has no room for a hint
 NEVER = -1e9  # the logit of a token that may not come; finite, so that differences are never NaN
@@ -107,7 +108,8 @@ def implausibility(planner: "Planner", drafts: "Drafts", tokens: Tensor, states:
 def echo(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
     """ECHO for a token that repeats a content word, or that completes a repeat of three tokens."""
     run = planner.run
-    used = torch.zeros_like(drafts.log_p).scatter(1, run.stems[drafts.recent], 1)  # (R, V)
+    stems = run.stems[drafts.recent[:, -RECENT_WORDS:]]
+    used = torch.zeros_like(drafts.log_p).scatter(1, stems, 1)  # (R, V)
     same_word = (used.gather(1, run.stems[tokens]) > 0) & run.content[tokens]
     same_phrase = repeats_three(drafts, tokens, drafts.recent) & ~run.ends[tokens]
     return ECHO * (same_word | same_phrase)

@@ -169,7 +169,7 @@ def with_terms(
     if settings.mode == "energy":
         if planner.guards or requests[0].bans:
             terms.append(dead_end_term(planner.run, doomed or {}))
-        if planner.has_aim:  # which may pull the text away; by itself, the model keeps to it
+        if doomed is None:  # a way round has to leave its subject
             terms += subject_term(planner.run, requests, settings.drafts)
         if any(request.require for request in requests):
             terms.append(lead_up)
