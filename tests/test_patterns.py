@@ -209,3 +209,17 @@ def test_a_pattern_that_cannot_be_followed_is_refused_before_any_work(refusal, f
     Path("bad.json").write_text(json.dumps({"type": "array", "uniqueItems": True}))
     message = refusal(plan, "--run", "nowhere", *flags)
     assert cause in message and "lenient" not in message
+
+
+def test_a_failure_of_llguidances_in_mid_text_keeps_the_text_and_gives_its_reason(
+    monkeypatch, capsys
+):
+    import llguidance
+
+    def limited(*args, matcher=llguidance.LLMatcher, **options):
+        return matcher(*args, limits=llguidance.LLParserLimits(max_lexer_states=60), **options)
+
+    limited.validate_grammar_with_warnings = llguidance.LLMatcher.validate_grammar_with_warnings
+    monkeypatch.setattr(llguidance, "LLMatcher", limited)
+    [text] = generate(RAMBLING, "\n", match="( [a-d]){200}")
+    assert text.text and not text.satisfied and "llguidance gave up" in capsys.readouterr().err

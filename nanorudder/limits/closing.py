@@ -110,7 +110,8 @@ def closing(start: Layer, tokens: list[int]) -> tuple[int, tuple[int, ...]] | No
     limits = [start]
     for token in tokens:
         later = limits[-1].after(token)
-        assert later is not None
+        if later is None:  # llguidance has failed, and the states of one pattern fail together
+            return None
         limits.append(later)
     earliest = min(len(tokens), max(0, start.room - CLOSING))
     kept = len(tokens)
