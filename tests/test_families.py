@@ -204,11 +204,19 @@ def test_the_processor_steers_a_left_padded_batch_as_it_steers_each_prompt(loade
     assert not model.lm_head._forward_pre_hooks and not Path("out").exists()
 
 
+@pytest.fixture
+def one_small_fit(tmp_path_factory, monkeypatch):
+    """The tests that use the chat model share a folder, and so a run."""
+    monkeypatch.setattr("nanorudder.training.frozen.STATES", 6000)
+    folder = tmp_path_factory.getbasetemp() / "chat"
+    folder.mkdir(exist_ok=True)
+    monkeypatch.chdir(folder)
+
+
 @pytest.mark.pretrained
 def test_the_readmes_assistant_answers_one_message_and_gives_each_other_its_reply(
-    capsys, monkeypatch
+    capsys, one_small_fit
 ):
-    monkeypatch.setattr("nanorudder.training.frozen.STATES", 6000)
     shutil.copytree(DATA, "data")
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     exec(examples[1], {})
@@ -220,8 +228,7 @@ def test_the_readmes_assistant_answers_one_message_and_gives_each_other_its_repl
 
 
 @pytest.mark.pretrained
-def test_the_manuals_examples_with_pretrained_models_run(capsys, monkeypatch):
-    monkeypatch.setattr("nanorudder.training.frozen.STATES", 6000)
+def test_the_manuals_examples_with_pretrained_models_run(capsys, one_small_fit):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
     chosen = [example for example in examples if "transformers" in example or "chat=" in example]
     assert len(chosen) == 3

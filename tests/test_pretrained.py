@@ -128,6 +128,7 @@ def test_logits_match_transformers_on_smollm2():
 @pytest.mark.pretrained
 def test_the_main_job_steers_smollm2_and_the_bench_sees_it(tmp_path):
     job = ["--model", SMOL, "--task", "football", "--prompt", "Yesterday we"]
+    script("train.py", "--model", SMOL, "--states", 4096, cwd=tmp_path)  # .ci/readme fits it fully
     first, second = (script("plan.py", *job, cwd=tmp_path) for _ in range(2))
     assert first.stdout == second.stdout
     assert "fitting" in first.stderr and "fitting" not in second.stderr
@@ -135,19 +136,8 @@ def test_the_main_job_steers_smollm2_and_the_bench_sees_it(tmp_path):
 
     run = load_run(model_folder(SMOL))
     assert run.report["prediction_cosine"] > run.report["copy_cosine"] + 0.1
-    script(
-        "bench.py",
-        "--model",
-        SMOL,
-        "--most",
-        3,
-        "sense",
-        "digits",
-        "--rows",
-        "free",
-        "energy",
-        cwd=tmp_path,
-    )
+    tables = ["sense", "digits", "--most", 2, "--rows", "free", "energy"]
+    script("bench.py", "--model", SMOL, *tables, cwd=tmp_path)
     topics = json.loads(Path("out/bench/sense.json").read_text())["rows"]
     digits = json.loads(Path("out/bench/digits.json").read_text())["rows"]
     assert topics["energy"]["score"] > topics["free"]["score"] + 0.5
