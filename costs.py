@@ -169,7 +169,7 @@ def heading(run: Run, sentence: str, weight: float = 1.0) -> Cost:
 
     scale = (cosine(own).mean() + cosine(states).mean()) / 2
     actions = token_gains(run, goal)
-    return Cost(sentence, lambda z: cosine(z) / scale, actions, weight=weight, examples=[text])
+    return Cost(sentence, lambda z: cosine(z) / scale, actions, 1, weight=weight, examples=[text])
 
 
 # ---------------------------------------------------------------------------------------------

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from planted import evenly, planted, state_is
 
 import plan
-from costs import Cost, heading, learned
+from costs import Cost, heading
 from nanorudder import generate
 from nanorudder.models.loading import load_run
 from nanorudder.speed import compiling
@@ -54,10 +55,12 @@ def test_steering_raises_an_independent_measure_of_the_topic(run, football, mode
     assert share(steered, FOOTBALL) > share(free, FOOTBALL) + 0.3
 
 
-def test_a_heading_steers(run):
-    task = heading(run, "She fried the onions in butter and put the bread in the oven.")
-    free, steered = (generate(Planner(run, tasks), PROMPTS, 40) for tasks in ([], [task]))
-    assert share(steered, COOKING) > share(free, COOKING) + 0.3
+def test_a_heading_steers():
+    run = planted({"abcd.": evenly("abcd", 0.98) | {"x": 0.02}, "x": {"a": 0.5, "x": 0.5}})
+    free, steered = (
+        generate(Planner(run, tasks), [" a"] * 30, 8) for tasks in ([], [heading(run, "x x x x")])
+    )
+    assert share(steered, "x") > share(free, "x") + 0.5
 
 
 def test_a_heading_of_one_word_is_close_to_that_word_and_not_to_ordinary_text(run):
@@ -67,9 +70,10 @@ def test_a_heading_of_one_word_is_close_to_that_word_and_not_to_ordinary_text(ru
     assert own > task.closeness(run.ordinary).mean() + 0.5
 
 
-def test_two_tasks_both_show(run, football):
-    texts = generate(Planner(run, [football, learned(run, "cooking")]), PROMPTS, 40)
-    assert min(share(texts, FOOTBALL), share(texts, COOKING)) > 0.5
+def test_two_tasks_both_show_though_one_is_easier():
+    run = planted({"abc": {"a": 0.3, "b": 0.6, "c": 0.1}})
+    texts = generate(Planner(run, [state_is("b"), state_is("c")]), [" a"] * 30, 12)
+    assert min(share(texts, "b.*b.*b"), share(texts, "c.*c.*c")) > 0.9
 
 
 @pytest.mark.parametrize("gate", [0, 99])
