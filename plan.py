@@ -58,7 +58,7 @@ HINT = 0.7  # how far the proposal follows the hint: further is surer, and refer
 UNHINTED = 2.0  # times its weight that a task needs when there is no hint to help it
 VETO = 2.0  # what a guardrail's own tokens cost: enough to overrule a task
 # The other modes'.
-PUSH = 0.35  # what the tokens that a gradient favours gain in log q, times gamma
+PUSH = 0.7  # what the tokens that a gradient favours gain in log q, times gamma
 ROUTE = 3  # steps that mpc imagines after the next token
 # Sizes.
 RECENT = 128  # tokens within which echo notices a phrase,

@@ -224,3 +224,9 @@ def test_an_ending_is_reached_alike_alone_and_beside_a_required_word():
     for seed in range(4):
         alone, beside = (generate(planner, p, 12, seed=seed)[0] for p in ([ending], [ending, word]))
         assert (alone.text, alone.energy.keys()) == (beside.text, beside.energy.keys())
+
+
+def test_a_way_round_leaves_words_that_are_near_the_subject_but_below_the_margin():
+    run = planted({"abcd": {"b": 0.6, "c": 0.25, "d": 0.15}})
+    guard = Cost("b", lambda z: z[..., token("b")] + 0.35 * z[..., token("c")])
+    assert text(Planner(run, guards=[guard], temperature=0), 3) == " d d d"

@@ -128,7 +128,6 @@ def test_logits_match_transformers_on_smollm2():
 @pytest.mark.pretrained
 def test_the_main_job_steers_smollm2_and_the_bench_sees_it(tmp_path):
     job = ["--model", SMOL, "--task", "football", "--prompt", "Yesterday we"]
-    script("train.py", "--model", SMOL, "--states", 4096, cwd=tmp_path)  # .ci/readme fits it fully
     first, second = (script("plan.py", *job, cwd=tmp_path) for _ in range(2))
     assert first.stdout == second.stdout
     assert "fitting" in first.stderr and "fitting" not in second.stderr

@@ -43,8 +43,8 @@ train.train([*plain, "--out", "staged", "--wm", "0", "--afterwards"])
 shutil.copytree("staged", "staged-longer")
 train.train(["--resume", "--steps", "13", "--out", "staged-longer"])
 found.append(run.tokenizer.encode("कमी किताबें"))
-variant = Planner(train.open_run("variant"), mode="free")
-found.append(generate(variant, ["We"], 12, ignore_eos=True)[0].token_ids)
+variant = train.open_run("variant")
+found.append(variant.model.logits(variant.read("A song.")).flatten().tolist())
 print(json.dumps(found))
 """
 
@@ -108,9 +108,11 @@ def test_its_predictor_is_still_right_after_a_resume_whatever_map_to_z_it_learne
         for weights in (saved["training"]["weights"], saved["training"]["average"]):
             weights["state.weight"] = weights["state.weight"].roll(1, 1)
         torch.save(saved, "run/run.pt")
-    report = trained("--resume", "--steps", 150, "--out", "run").report
-    assert report["prediction_cosine"] > report["copy_cosine"] + 0.1
-    assert report["imagined_perplexity"] < 1.3 * report["perplexity"]
+    run = trained("--resume", "--steps", 150, "--out", "run")
+    h, report = run.read("A song."), run.report
+    torch.testing.assert_close(run.model.state.to_h(run.model.state(h)), h, atol=1e-2, rtol=0)
+    assert 1 - report["prediction_cosine"] < 0.7 * (1 - report["copy_cosine"])
+    assert report["agreement_1"] > 0.5  # the token head reads an imagined state as the real one
 
 
 def test_its_second_stage_resumes(stored, made):
@@ -127,7 +129,8 @@ def test_its_variant_has_every_weight_and_plans_and_resumes(stored, call):
     ours = run.model.state_dict()
     assert len(ours) == len(saved) and any(name.startswith("zeta") for name in saved)
     assert all(torch.equal(ours[n.replace(".back", ".inverse")], w) for n, w in saved.items())
-    assert generate(Planner(run), "We", 12, ignore_eos=True, heal=False)[0].token_ids == stored[4]
+    logits = run.model.logits(run.read("A song.")).flatten()
+    assert logits.tolist() == pytest.approx(stored[4], abs=1e-4)
     flags = ["--run", "variant", "--task", "head", "--subgoal", "--rudder", "--json", "--tokens", 2]
     Path("head").write_text("A song.")
     assert json.loads(call(plan, *flags))["energy"]["subgoal"] > 0

@@ -3,6 +3,7 @@
     subject   keeps a steered text on its prompt's subject
     lead_up   favours a state after which a missing word would be likely
     dead_end  avoids a phrase whose end is forbidden
+    linger    on a way round, drives the text right off the forbidden subject
     owed      keeps drafts from putting their requirements off
 
 A cost on text adds to `task` or to `guardrail`, whenever drafts are compared.
@@ -32,6 +33,7 @@ SUBJECT = 0.6  # weight of keeping to the prompt's subject: more keeps it, and r
 LATEST = 48  # tokens of a prompt that give its subject
 FRAGMENT = 7  # an unfinished sentence of so few, such as "Before breakfast we", has none yet
 DEAD_END = 3.0  # what it costs if the model is sure to want something forbidden next
+LINGER = 2.0  # weight of staying near a subject that has rung: less leaks, and more reads worse
 OWED = 10.0  # nats that each token of a requirement is expected to cost when it comes
 
 
@@ -110,6 +112,14 @@ def dead_end_term(run: Run, doomed: dict[int, float]) -> Term:
     return dead_end
 
 
+def linger(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
+    """A task in reverse. A text can keep to a subject in words that are all below the margin."""
+    average = drafts.average[:, None].lerp(states[0], plan.RATE)
+    subjects = (guard for guard in planner.guards if guard.narrow is None)
+    near = sum((g.weight * g.closeness(average).relu() for g in subjects), 0 * average[..., 0])
+    return LINGER * near
+
+
 def owed(planner: Planner, drafts: Drafts) -> Tensor:
     """As in A*: what a draft's requirements will cost, as a mean over the tokens that it has."""
     limits: list[Any] = drafts.limits
@@ -171,6 +181,8 @@ def with_terms(
             terms.append(dead_end_term(planner.run, doomed or {}))
         if doomed is None:  # a way round has to leave its subject
             terms += subject_term(planner.run, requests, settings.drafts)
+        else:
+            terms.append(linger)
         if any(request.require for request in requests):
             terms.append(lead_up)
         if any(request.requires or request.grammar for request in requests):
