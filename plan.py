@@ -47,7 +47,7 @@ from wm import Prefixes, gumbel
 # Shapes: B prompts, D drafts of each, R = B * D rows, K candidates for a token, S states after each
 # candidate, C state width, V vocabulary.
 
-# The search's tuned numbers. `bench.py ablations` changes each of them in turn.
+# The search's tuned numbers. `bench.py ablations` changes those for a task in turn.
 GAMMA = 0.1  # the default, at which the others were chosen
 DRAFTS = 4  # more find a lower energy, and each takes the encoder's time
 CANDIDATES = 16  # more steer harder, and cost little when their states are imagined

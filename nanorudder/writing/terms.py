@@ -33,8 +33,13 @@ SUBJECT = 0.6  # weight of keeping to the prompt's subject: more keeps it, and r
 LATEST = 48  # tokens of a prompt that give its subject
 FRAGMENT = 7  # an unfinished sentence of so few, such as "Before breakfast we", has none yet
 DEAD_END = 3.0  # what it costs if the model is sure to want something forbidden next
-LINGER = 2.0  # weight of staying near a subject that has rung: less leaks, and more reads worse
+LINGER = 2.0  # weight of staying near a subject that has rung
 OWED = 10.0  # nats that each token of a requirement is expected to cost when it comes
+
+
+def average_after(drafts: Drafts, states: Tensor) -> Tensor:
+    """(R, K, C) the moving average of z, once each candidate has been written."""
+    return drafts.average[:, None].lerp(states[0], plan.RATE)
 
 
 def subject_of(run: Run, request: Request) -> Tensor | None:
@@ -62,7 +67,7 @@ def subject_term(run: Run, requests: list[Request], drafts: int) -> list[Term]:
 
     def subject(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
         """Like a task, it reads the moving average of z. Copying the prompt is no way to it."""
-        average = drafts.average[:, None].lerp(states[0], plan.RATE) - centre
+        average = average_after(drafts, states) - centre
         distance = 1 - F.cosine_similarity(average, goals, dim=-1)
         copies = plan.repeats_three(drafts, tokens, prompts)
         return (SUBJECT * distance + plan.ECHO * copies) * goals.any(-1)
@@ -114,7 +119,7 @@ def dead_end_term(run: Run, doomed: dict[int, float]) -> Term:
 
 def linger(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
     """A task in reverse. A text can keep to a subject in words that are all below the margin."""
-    average = drafts.average[:, None].lerp(states[0], plan.RATE)
+    average = average_after(drafts, states)
     subjects = (guard for guard in planner.guards if guard.narrow is None)
     near = sum((g.weight * g.closeness(average).relu() for g in subjects), 0 * average[..., 0])
     return LINGER * near
