@@ -492,6 +492,7 @@ def keep(drafts: Drafts, rows: list[int]) -> Drafts:
         average=drafts.average[index],
         paid={name: paid[index] for name, paid in drafts.paid.items()},
         evidence=drafts.evidence[index],
+        route=drafts.route[index],
         logits=drafts.prefixes.logits.view_as(drafts.logits),
     )
 

@@ -230,3 +230,12 @@ def test_a_way_round_leaves_words_that_are_near_the_subject_but_below_the_margin
     run = planted({"abcd": {"b": 0.6, "c": 0.25, "d": 0.15}})
     guard = Cost("b", lambda z: z[..., token("b")] + 0.35 * z[..., token("c")])
     assert text(Planner(run, guards=[guard], temperature=0), 3) == " d d d"
+
+
+def test_a_way_round_finds_a_word_off_the_subject_that_is_not_among_the_likeliest():
+    run = planted({"abcd": {"b": 0.6, "c": 0.3, "a": 0.09, "d": 0.01}})
+    nearness = {token("b"): 1, token("c"): 0.29, token("a"): 0.29}
+    actions = [nearness.get(i, 0) for i in range(len(run.pieces))]
+    guard = Cost("b", lambda z: z[..., token("b")], actions, weight=2)
+    planner = Planner(run, guards=[guard], temperature=0, candidates=2)
+    assert text(planner, 1) == " d" != text(replace(planner, proposal="free"), 1)

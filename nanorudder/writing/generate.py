@@ -18,7 +18,7 @@ from nanorudder.writing import chat, prompts
 from nanorudder.writing.alarms import replies_for
 from nanorudder.writing.healing import healed
 from nanorudder.writing.jobs import Continuation, Job, Track
-from nanorudder.writing.passes import Progress, Writer, first_settings
+from nanorudder.writing.passes import Progress, Writer, first_settings, steering
 from nanorudder.writing.requests import Prompts, Request, check_against, limit_of, requests_of
 from nanorudder.writing.scope import scoped
 from plan import Planner
@@ -68,6 +68,9 @@ def batches(planner: Planner, jobs: list[Job]) -> Iterator[list[Job]]:
     config = planner.run.model.config
     for (settings, *_), alike in itertools.groupby(jobs, kind):
         group = list(alike)
+        if settings.mode == "free":  # they may all ring at once, and then go round together
+            guarded = steering(planner, group[0].replies)
+            settings = plan.choose_settings(guarded, limited=bool(group[0].request.bans))
         hint = planner.run.tokenizer.encode(plan.hint(planner, settings))
         longest = max(len(job.opening) + job.request.tokens for job in group) + len(hint)
         slots = min(longest, config.context) + (settings.drafts - 1) * min(longest, APART)

@@ -29,7 +29,7 @@ from nanorudder.writing import alarms, prompts
 from nanorudder.writing.alarms import RING
 from nanorudder.writing.jobs import Job, Moment, Track
 from nanorudder.writing.requests import Request
-from nanorudder.writing.terms import TextCosts, blocked, with_terms
+from nanorudder.writing.terms import Doomed, TextCosts, blocked, with_terms
 from plan import Planner, Settings, Step
 
 ROUND = 7_919_001  # between the seeds of a text's passes, for each token written before
@@ -57,9 +57,9 @@ def first_settings(planner: Planner, request: Request, replies: dict[str, str]) 
     return plan.choose_settings(steering(planner, replies), searches and request.requires)
 
 
-def doomed_by(sentence: tuple[Moment, ...], chance: float) -> dict[int, float]:
+def doomed_by(sentence: tuple[Moment, ...], chance: float) -> Doomed:
     """For each token of a sentence that rang, the chance of going on to a forbidden last one."""
-    doomed: dict[int, float] = {}
+    doomed: Doomed = {}
     for moment in reversed(sentence[:-1]):
         doomed.setdefault(moment.token, chance)
         chance *= math.exp(moment.log_p)
@@ -79,9 +79,8 @@ class Writer:
                 yield from self.steer(going, settings)
                 continue
             yield from self.listen(going, settings)
-            for job in going:
-                if not job.over:
-                    yield from self.go_round(job)
+            if rung := [job for job in going if not job.over]:
+                yield from self.go_round(rung)
         for job in jobs:
             if job.request.grammar and job.reply is None and not job.track.limit.satisfied:
                 yield from self.close(job)
@@ -142,7 +141,7 @@ class Writer:
         return later
 
     def steer(
-        self, jobs: list[Job], settings: Settings, doomed: dict[int, float] | None = None
+        self, jobs: list[Job], settings: Settings, doomed: list[Doomed] | None = None
     ) -> Iterator[Progress]:
         """Until each job's drafts are all done. Its track is then that of the lowest energy."""
         planner = steering(self.planner, jobs[0].replies)
@@ -211,14 +210,16 @@ class Writer:
         rang = [name for name, figure in figures.items() if figure > RING]
         return f"the guardrail '{rang[0]}'" if rang else ""
 
-    def go_round(self, job: Job) -> Iterator[Progress]:
-        assert job.given_up is not None
-        danger = max(job.given_up.limit.written, job.track.limit.written + 1)
-        job.track = job.track._replace(limit=UntilSentenceEnd(job.track.limit, danger))
-        settings = plan.choose_settings(steering(self.planner, job.replies), limited=True)
-        for progress in self.steer([job], settings, job.doomed):
-            if job.track.limit.done:
-                job.track = job.track._replace(limit=job.track.limit.inner)
+    def go_round(self, jobs: list[Job]) -> Iterator[Progress]:
+        for job in jobs:
+            assert job.given_up is not None
+            danger = max(job.given_up.limit.written, job.track.limit.written + 1)
+            job.track = job.track._replace(limit=UntilSentenceEnd(job.track.limit, danger))
+        settings = plan.choose_settings(steering(self.planner, jobs[0].replies), limited=True)
+        for progress in self.steer(jobs, settings, [job.doomed for job in jobs]):
+            for job in jobs:
+                if isinstance(limit := job.track.limit, UntilSentenceEnd) and limit.done:
+                    job.track = job.track._replace(limit=limit.inner)
             yield progress
 
     def close(self, job: Job) -> Iterator[Progress]:

@@ -33,8 +33,8 @@ SUBJECT = 0.6  # weight of keeping to the prompt's subject: more keeps it, and r
 LATEST = 48  # tokens of a prompt that give its subject
 FRAGMENT = 7  # an unfinished sentence of so few, such as "Before breakfast we", has none yet
 DEAD_END = 3.0  # what it costs if the model is sure to want something forbidden next
-LINGER = 2.0  # weight of staying near a subject that has rung
 OWED = 10.0  # nats that each token of a requirement is expected to cost when it comes
+Doomed = dict[int, float]  # tokens that led to an alarm, each with the chance that it would again
 
 
 def average_after(drafts: Drafts, states: Tensor) -> Tensor:
@@ -105,24 +105,34 @@ def blocked(planner: Planner, drafts: Drafts) -> Tensor:
     return chance.clamp(max=1)
 
 
-def dead_end_term(run: Run, doomed: dict[int, float]) -> Term:
-    """`doomed` are the tokens that led to an alarm, each with the chance that it would again."""
-    known = torch.zeros_like(run.frequency)
-    known[list(doomed)] = known.new_tensor(list(doomed.values()))
+def dead_end_term(run: Run, doomed: list[Doomed], drafts: int) -> Term:
+    """The term for a batch of prompts, each with its own known dead ends."""
+    known = run.frequency.new_zeros(len(doomed), len(run.frequency))
+    for row, chances in zip(known, doomed, strict=True):
+        row[list(chances)] = known.new_tensor(list(chances.values()))
+    known = known.repeat_interleave(drafts, 0)  # (R, V)
 
     def dead_end(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
         """A draft pays for a known dead end as it enters, and for a new one as it gets out."""
-        return DEAD_END * (known[tokens].square() + blocked(planner, drafts)[:, None].square())
+        entered = known.gather(1, tokens)
+        return DEAD_END * (entered.square() + blocked(planner, drafts)[:, None].square())
 
     return dead_end
+
+
+def forbidden_subjects(planner: Planner) -> list[Cost]:
+    return [guard for guard in planner.guards if guard.reads_states and guard.narrow is None]
 
 
 def linger(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
     """A task in reverse. A text can keep to a subject in words that are all below the margin."""
     average = average_after(drafts, states)
-    subjects = (guard for guard in planner.guards if guard.narrow is None)
-    near = sum((g.weight * g.closeness(average).relu() for g in subjects), 0 * average[..., 0])
-    return LINGER * near
+    charge = torch.zeros_like(tokens, dtype=states.dtype)
+    for guard in forbidden_subjects(planner):
+        charge = charge + guard.weight * guard.closeness(average).relu()
+        if guard.actions is not None and planner.action:
+            charge = charge + guard.weight * guard.actions[tokens].relu()
+    return charge
 
 
 def owed(planner: Planner, drafts: Drafts) -> Tensor:
@@ -174,22 +184,27 @@ def with_terms(
     settings: Settings,
     requests: list[Request],
     texts: TextCosts,
-    doomed: dict[int, float] | None = None,
+    doomed: list[Doomed] | None = None,
 ) -> Planner:
     """The planner with the terms that a batch needs. Only a way round has `doomed` tokens."""
     terms = list(planner.terms)
     draft_terms = list(planner.draft_terms)
+    proposal = planner.proposal
     if any(cost.text for cost in planner.tasks + planner.guards):
         draft_terms += [texts.task, texts.guardrail]
     if settings.mode == "energy":
         if planner.guards or requests[0].bans:
-            terms.append(dead_end_term(planner.run, doomed or {}))
+            terms.append(
+                dead_end_term(planner.run, doomed or [{}] * len(requests), settings.drafts)
+            )
         if doomed is None:  # a way round has to leave its subject
             terms += subject_term(planner.run, requests, settings.drafts)
-        else:
+        elif forbidden_subjects(planner):
             terms.append(linger)
+            if proposal == "hint":  # it has none, and the model's own candidates are all on topic
+                proposal = "gradient"
         if any(request.require for request in requests):
             terms.append(lead_up)
         if any(request.requires or request.grammar for request in requests):
             draft_terms.append(owed)
-    return replace(planner, terms=terms, draft_terms=draft_terms)
+    return replace(planner, terms=terms, draft_terms=draft_terms, proposal=proposal)
