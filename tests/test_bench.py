@@ -67,8 +67,9 @@ def test_the_sources_experiments_train_a_judge_aside_and_say_what_holds(run, cal
     printed = call(bench, "source", "--run", run.folder, "--most", 3)
     assert printed.count("The pattern") == 5 and "[0.47]" in printed and "[14.3%]" in printed
     assert runs.latest_run() == run.folder and Path("out/bench/source.png").exists()
-    assert source.verdict({"a": True}) == "The pattern is the same: a."
-    assert "does not hold here that b" in source.verdict({"a": True, "b": False})
+    same, different = ("a {} hold", False, False), ("b {} hold", False, True)
+    assert source.verdict(same) == "The pattern is the same: a does not hold."
+    assert source.verdict(same, different).startswith("The pattern differs: here b does hold;")
 
 
 def test_a_field_is_right_only_under_its_own_key():

@@ -8,6 +8,7 @@ are from another corpus, model and judge, so only the pattern can be compared.
 import argparse
 import importlib.util
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -31,6 +32,7 @@ RECIPE = ["--wm", "1", "--sigreg-z"]
 JUDGE = [*RECIPE, "--seed", "1", "--steps", "300"]
 TEXTS = 60
 TOKENS = 32
+TIMED = 10  # texts that are written again one at a time, since a batch hides what the gate saves
 # The source's search: one draft, and eight of the model's own tokens with three steps after each.
 IMAGINED: dict[str, Any] = {"drafts": 1, "candidates": 8, "horizon": 3, "real": False}
 REAL: dict[str, Any] = IMAGINED | {"real": True}
@@ -61,7 +63,9 @@ class Lab:
         run = replace(self.run, prefixes=settings.pop("prefixes", self.run.prefixes))
         lines = (read_lines(BENCH / "prompts" / prompts) * self.count)[: self.count]
         planner = Planner(run, tasks, residual="none", **settings)
-        written = generate(planner, lines, TOKENS, seed=self.seed, ignore_eos=True, watch=len)
+        write = partial(generate, planner, tokens=TOKENS, ignore_eos=True, watch=len)
+        written = write(lines, seed=self.seed)
+        alone = [write(line, seed=self.seed + i)[0] for i, line in enumerate(lines[:TIMED])]
         texts = [text.text for text in written]
         self.rows[name] = {
             "texts": texts,
@@ -71,7 +75,7 @@ class Lab:
             "surprise": fmean(text.surprise for text in written),
             "predicted energy": fmean(text.predicted_energy for text in written),
             "planned": fmean(text.planned_fraction for text in written),
-            "ms": 1000 * fmean(text.seconds for text in written) / TOKENS,
+            "ms": 1000 * fmean(text.seconds for text in alone) / TOKENS,
         }
         return self.rows[name]
 
@@ -93,14 +97,16 @@ class Lab:
         return markdown(["", *columns], lines)
 
 
-def verdict(claims: dict[str, bool]) -> str:
-    """One sentence on the source's claims."""
-    held = "; ".join(claim for claim, holds in claims.items() if holds)
-    failed = "; ".join(claim for claim, holds in claims.items() if not holds)
-    if not failed:
-        return f"The pattern is the same: {held}."
-    same = f"; it is the same in that {held}" if held else ""
-    return f"The pattern differs, since it does not hold here that {failed}{same}."
+def verdict(*claims: tuple[str, bool, bool]) -> str:
+    """One sentence. A claim has {} for "does" or "does not", then its truth there and here."""
+    same, different = [], []
+    for claim, there, here in claims:
+        found = claim.format("does" if here else "does not")
+        (same if here == there else different).append(found)
+    if not different:
+        return f"The pattern is the same: {', and '.join(same)}."
+    agreeing = f"; but as in the source, {', and '.join(same)}" if same else ""
+    return f"The pattern differs: here {', and '.join(different)}{agreeing}."
 
 
 def modes(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
@@ -124,19 +130,16 @@ def modes(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
         "energy, head, real": (0.355, 36.7, 0.162, 1.51, 60),
         "energy, head, the default search": (),
     }
-    best = "energy, head, real"
-    gain = lab.above(best, "free") and lab.rows[best]["perplexity"] < lab.rows["free"]["perplexity"]
-    claims = {
-        "a head on real states raises affinity and lowers perplexity": gain,
-        "a head beats a heading": lab.above(best, "energy, heading, real"),
-        "a heading on imagined states does not steer": not lab.above(
-            "energy, heading, imagined", "free"
-        ),
-        "additive does not steer": not lab.above("additive, heading", "free"),
-    }
+    best, imagined = "energy, head, real", "energy, heading, imagined"
+    found = verdict(
+        ("a head on real states {} steer", True, lab.above(best, "free")),
+        ("a head {} beat a heading", True, lab.above(best, "energy, heading, real")),
+        ("a heading {} steer on imagined states", False, lab.above(imagined, "free")),
+        ("additive {} steer", False, lab.above("additive, heading", "free")),
+    )
     columns = {"affinity": ".2f", "perplexity": ".1f", "surprise": ".2f"}
-    columns |= {"predicted energy": ".2f", "ms": ".2f"}
-    return f"{lab.table(columns, source)}\n\n{verdict(claims)}"
+    columns |= {"predicted energy": ".2f", "ms": ".1f"}
+    return f"{lab.table(columns, source)}\n\n{found}"
 
 
 def gammas(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
@@ -144,13 +147,13 @@ def gammas(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
     for name in source:
         lab.measure(name, head, gamma=float(name.split()[1]), **REAL)
     dearer = lab.rows["gamma 0.02"]["perplexity"] > lab.rows["gamma 0.1"]["perplexity"]
-    claims = {
-        "gamma 1 does not steer": not lab.above("gamma 1", "free"),
-        "0.1 steers more than 1": lab.above("gamma 0.1", "gamma 1"),
-        "0.02 steers more again": lab.above("gamma 0.02", "gamma 0.1"),
-        "0.02 costs perplexity": dearer,
-    }
-    return f"{lab.table({'affinity': '.2f', 'perplexity': '.1f'}, source)}\n\n{verdict(claims)}"
+    found = verdict(
+        ("gamma 1 {} steer", False, lab.above("gamma 1", "free")),
+        ("0.1 {} steer more than 1", True, lab.above("gamma 0.1", "gamma 1")),
+        ("0.02 {} steer more than 0.1", True, lab.above("gamma 0.02", "gamma 0.1")),
+        ("0.02 {} cost perplexity", True, dearer),
+    )
+    return f"{lab.table({'affinity': '.2f', 'perplexity': '.1f'}, source)}\n\n{found}"
 
 
 def numbers(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
@@ -169,14 +172,13 @@ def numbers(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
         "+ guardrail, with its veto on tokens": (),
     }
     dearer = lab.rows["+ guardrail, real"]["perplexity"] > lab.rows["heading"]["perplexity"]
-    claims = {
-        f"the guardrail acts on {kind} states": lab.above(
-            "heading", f"+ guardrail, {kind}", "numeric"
-        )
-        for kind in ("imagined", "real")
-    }
-    claims["it costs perplexity"] = dearer
-    return f"{lab.table({'numeric': '.1%', 'perplexity': '.1f'}, source)}\n\n{verdict(claims)}"
+    fewer = partial(lab.above, "heading", figure="numeric")
+    found = verdict(
+        ("the guardrail {} act on imagined states", True, fewer("+ guardrail, imagined")),
+        ("it {} act on real ones", True, fewer("+ guardrail, real")),
+        ("it {} cost perplexity", True, dearer),
+    )
+    return f"{lab.table({'numeric': '.1%', 'perplexity': '.1f'}, source)}\n\n{found}"
 
 
 def gates(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
@@ -189,13 +191,13 @@ def gates(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
     for name in source:
         row = lab.measure(name, head, plan_if_entropy=float(name.split()[1]), **REAL)
         row["time saved"] = 1 - row["ms"] / lab.rows["above 0 nats"]["ms"]
-    claims = {
-        "the gate saves time": lab.rows["above 4 nats"]["time saved"] > 0.1,
-        "at 2 nats it loses no affinity": not lab.above("above 0 nats", "above 2 nats"),
-        "at 4 nats it loses none": not lab.above("above 0 nats", "above 4 nats"),
-    }
+    found = verdict(
+        ("the gate {} save time", True, lab.rows["above 4 nats"]["time saved"] > 0.1),
+        ("at 2 nats it {} lose affinity", False, lab.above("above 0 nats", "above 2 nats")),
+        ("at 4 nats it {} lose affinity", False, lab.above("above 0 nats", "above 4 nats")),
+    )
     columns = {"planned": ".0%", "affinity": ".2f", "perplexity": ".1f", "time saved": ".0%"}
-    return f"{lab.table(columns, source)}\n\n{verdict(claims)}"
+    return f"{lab.table(columns, source)}\n\n{found}"
 
 
 def predictors(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
@@ -208,17 +210,14 @@ def predictors(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
     for name, settings in rows.items():
         lab.measure(name, head, **settings)
     copying, token, trained, real = rows
-    findings = [
-        f"{first} {'steers' if lab.above(first, second) else 'does not steer'} better than {second}"
-        for first, second in ((trained, copying), (trained, token))
-    ]
-    claims = {"real states steer better than imagined ones": lab.above(real, trained)}
-    table = lab.table(
-        {"affinity": ".2f", "perplexity": ".1f", "ms": ".2f"}, dict.fromkeys(rows, ())
+    found = verdict(("encoding the candidates {} steer better", True, lab.above(real, trained)))
+    controls = " and ".join(
+        f"{'beats' if lab.above(trained, control) else 'does not beat'} {control}"
+        for control in (copying, token)
     )
-    return (
-        f"{table}\n\n{verdict(claims)} The source has no such controls: {', and '.join(findings)}."
-    )
+    columns = {"affinity": ".2f", "perplexity": ".1f", "ms": ".1f"}
+    table = lab.table(columns, dict.fromkeys(rows, ()))
+    return f"{table}\n\n{found} The source has no controls; here {trained} {controls}."
 
 
 EXPERIMENTS = {
@@ -240,6 +239,7 @@ def plot(rows: Record, path: Path) -> None:
             marker = "s" if name.startswith("energy") else "^" if name.startswith("gamma") else "o"
             axes.scatter(row["perplexity"], fmean(row["affinity"]), marker=marker, label=name)
     axes.set(xlabel="perplexity, by the judge", ylabel="affinity, by the judge", xscale="log")
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right center", fontsize=8)
     figure.savefig(path)
@@ -261,8 +261,8 @@ def source(args: argparse.Namespace) -> tuple[str, Record]:
     head = [learned(run, "football")]
     sentence = [heading(run, read_examples("football")[0][0])]
     parts = [
-        f"{lab.count} texts a row, of {TOKENS} tokens, written in batches; ms is for each token. "
-        "The source's figures are in brackets."
+        f"{lab.count} texts a row, of {TOKENS} tokens. The source's figures are in brackets. "
+        f"ms is for each token, of {min(TIMED, lab.count)} texts that are written one at a time."
     ]
     for title, experiment in EXPERIMENTS.items():
         parts.append(f"### {title}\n\n{experiment(lab, head, sentence)}")
