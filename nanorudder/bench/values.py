@@ -18,7 +18,6 @@ from runs import Run
 ROWS: dict[str, dict[str, Any]] = {
     "no schema, 128 tokens": {"tokens": 128},
     "--schema": {},
-    "--schema --tokens 2000": {"tokens": 2000},
 }
 
 
