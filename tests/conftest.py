@@ -23,6 +23,11 @@ def pytest_addoption(parser):
     parser.addoption("--training-seed", default=0, help="of the small run that most tests share")
 
 
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # or the workers' threads would stall each other
+        os.environ["OMP_NUM_THREADS"] = "1"
+
+
 def script(name, *args, cwd, check=True):
     command = [sys.executable, str(ROOT / name), *map(str, args)]
     env = os.environ | {"PYTHONUTF8": "1"}
