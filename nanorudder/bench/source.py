@@ -7,6 +7,7 @@ are from another corpus, model and judge, so only the pattern can be compared.
 
 import argparse
 import importlib.util
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,7 @@ from nanorudder.files.prompts import read_lines
 from nanorudder.models.loading import load_run
 from nanorudder.speed.cache import CachedPrefixes
 from nanorudder.writing.generate import generate
+from nanorudder.writing.jobs import Continuation
 from plan import Planner
 from runs import OUT, Run
 
@@ -55,17 +57,17 @@ class Lab:
     count: int
     seed: int
     rows: Record = field(default_factory=dict)  # every row so far, by its name
+    writers: dict[str, Callable[..., list[Continuation]]] = field(default_factory=dict)
 
     def measure(
         self, name: str, tasks: list[Cost], prompts: str = "test.txt", **settings: Any
-    ) -> Record:
+    ) -> None:
         runs.say(f"source: {name}")
         run = replace(self.run, prefixes=settings.pop("prefixes", self.run.prefixes))
         lines = (read_lines(BENCH / "prompts" / prompts) * self.count)[: self.count]
         planner = Planner(run, tasks, residual="none", **settings)
-        write = partial(generate, planner, tokens=TOKENS, ignore_eos=True, watch=len)
-        written = write(lines, seed=self.seed)
-        alone = [write(line, seed=self.seed + i)[0] for i, line in enumerate(lines[:TIMED])]
+        self.writers[name] = partial(generate, planner, tokens=TOKENS, ignore_eos=True, watch=len)
+        written = self.writers[name](lines, seed=self.seed)
         texts = [text.text for text in written]
         self.rows[name] = {
             "texts": texts,
@@ -75,9 +77,15 @@ class Lab:
             "surprise": fmean(text.surprise for text in written),
             "predicted energy": fmean(text.predicted_energy for text in written),
             "planned": fmean(text.planned_fraction for text in written),
-            "ms": 1000 * fmean(text.seconds for text in alone) / TOKENS,
         }
-        return self.rows[name]
+
+    def time(self, names: Collection[str]) -> None:
+        """The rows take turns, so that a busy machine slows them all alike."""
+        prompts = read_lines(BENCH / "prompts" / "test.txt")[: min(TIMED, self.count)]
+        for seed, prompt in enumerate(prompts, self.seed):
+            for name in names:
+                [text] = self.writers[name](prompt, seed=seed)
+                self.rows[name].setdefault("ms", []).append(1000 * text.seconds / TOKENS)
 
     def above(self, first: str, second: str, figure: str = "affinity") -> bool:
         """Whether the first row's figure is above the second's, by more than a 95% interval."""
@@ -130,6 +138,7 @@ def modes(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
         "energy, head, real": (0.355, 36.7, 0.162, 1.51, 60),
         "energy, head, the default search": (),
     }
+    lab.time(source)
     best, imagined = "energy, head, real", "energy, heading, imagined"
     found = verdict(
         ("a head on real states {} steer", True, lab.above(best, "free")),
@@ -189,8 +198,11 @@ def gates(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
         "above 4 nats": (0.77, 0.355, 36.8),
     }
     for name in source:
-        row = lab.measure(name, head, plan_if_entropy=float(name.split()[1]), **REAL)
-        row["time saved"] = 1 - row["ms"] / lab.rows["above 0 nats"]["ms"]
+        lab.measure(name, head, plan_if_entropy=float(name.split()[1]), **REAL)
+    lab.time(source)
+    always = sum(lab.rows["above 0 nats"]["ms"])
+    for name in source:
+        lab.rows[name]["time saved"] = 1 - sum(lab.rows[name]["ms"]) / always
     found = verdict(
         ("the gate {} save time", True, lab.rows["above 4 nats"]["time saved"] > 0.1),
         ("at 2 nats it {} lose affinity", False, lab.above("above 0 nats", "above 2 nats")),
@@ -209,6 +221,7 @@ def predictors(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
     }
     for name, settings in rows.items():
         lab.measure(name, head, **settings)
+    lab.time(rows)
     copying, token, trained, real = rows
     found = verdict(("encoding the candidates {} steer better", True, lab.above(real, trained)))
     controls = " and ".join(
