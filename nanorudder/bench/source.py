@@ -107,7 +107,8 @@ class Lab:
 
 def verdict(*claims: tuple[str, bool, bool]) -> str:
     """One sentence. A claim has {} for "does" or "does not", then its truth there and here."""
-    same, different = [], []
+    same: list[str] = []
+    different: list[str] = []
     for claim, there, here in claims:
         found = claim.format("does" if here else "does not")
         (same if here == there else different).append(found)
