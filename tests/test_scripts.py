@@ -66,7 +66,8 @@ def test_each_help_gives_defaults_and_an_example(name, call, capsys):
 @pytest.mark.slow
 def test_the_wheel_works_from_any_directory_and_installs_no_data_package(run, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    skip = shutil.ignore_patterns(".*", "out", "build", "*.egg-info", "bbc.jsonl")
+    downloaded = "bbc.jsonl", "shakespeare.txt"
+    skip = shutil.ignore_patterns(".*", "out", "build", "*.egg-info", *downloaded)
     shutil.copytree(ROOT, source, ignore=skip)
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--quiet"]
     pip = [sys.executable, "-m", "pip", "install", *offline, "--target", site, source]

@@ -7,7 +7,9 @@ are from another corpus, model and judge, so only the pattern can be compared.
 
 import argparse
 import importlib.util
+import io
 from collections.abc import Callable, Collection
+from contextlib import redirect_stderr
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -84,7 +86,8 @@ class Lab:
         prompts = read_lines(BENCH / "prompts" / "test.txt")[: min(TIMED, self.count)]
         for seed, prompt in enumerate(prompts, self.seed):
             for name in names:
-                [text] = self.writers[name](prompt, seed=seed)
+                with redirect_stderr(io.StringIO()):  # a control warns that it misses its task
+                    [text] = self.writers[name](prompt, seed=seed)
                 self.rows[name].setdefault("ms", []).append(1000 * text.seconds / TOKENS)
 
     def above(self, first: str, second: str, figure: str = "affinity") -> bool:
