@@ -17,7 +17,6 @@ The state head is a linear probe (Alain and Bengio, 2016), used as a cost in the
 
 import json
 import os
-import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -29,8 +28,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import console
+import disk
 import runs
-from runs import DATA, FORMATS, Formats, InputError, Run, checked, say, tidy
+from console import InputError, checked, say
+from disk import read_examples, tidy
+from runs import Run
 from wm import Head, sample, whitener
 
 # Shapes: N states, T tokens, C state width, V vocabulary.
@@ -134,11 +137,10 @@ def learned(
     hidden: int = 0,
     literal: bool = False,
     weight: float = 1.0,
-    formats: Formats = FORMATS,
 ) -> Cost:
     """The cost of a sentence file, or of a list of its lines. `literal` skips the dreams."""
     checked("weight", weight)
-    head, saved = open_head(run, name, hidden, 0 if literal else DREAMS, formats=formats)
+    head, saved = open_head(run, name, hidden, 0 if literal else DREAMS)
     if literal:
         return Cost(saved["name"], lambda z: head.logit(z).sigmoid(), None, 1, 0, weight=weight)
     narrow = restore(run, saved["narrow"], saved["hidden"])
@@ -302,7 +304,7 @@ def fit(
 
     other = torch.stack([z.mean(0) for z in negatives]).mean(0)
     actions = fit_action_head(run, examples, counters, positives.mean(0) - other)
-    with runs.seeded(seed):
+    with console.seeded(seed):
         head = narrow = fit_state_head(run, positives, negatives, hidden)
         # Paired counter-examples say which tokens are meant. A guardrail learns only from the
         # states after those; the others would teach it a manner: statistics, for digits.
@@ -322,69 +324,20 @@ def fit(
 
 
 # ---------------------------------------------------------------------------------------------
-# Sentence files, and heads on disk.
-
-SENTENCES_LIMIT = 100_000  # bytes; every state of a sentence file is kept
-RULE = r"[-_*=~#+\u2010-\u2015\u2212\u2500-\u257f]"  # what people draw a dividing line with
-Sentences = tuple[list[str], list[str]]  # examples and counter-examples
+# Heads on disk.
 
 
-def read_examples(name: str | Sequence[str], formats: Formats = FORMATS) -> Sentences:
-    """Of a sentence file, given by its path, by its bundled name, or as a list of its lines."""
-    if not isinstance(name, str | os.PathLike):
-        lines = runs.several(name)
-        if not all(isinstance(line, str) for line in lines):
-            raise InputError("sentences are given by a file's name, or as a list of strings")
-        return divide([(f"sentence {n}", line) for n, line in enumerate(lines, 1)], "the list")
-    bundled = {file.stem: file for file in sorted((DATA / "costs").glob("*.txt"))}
-    path = Path(name) if os.path.isfile(name) else bundled.get(str(name))
-    if path is None:
-        raise InputError(f"'{name}' is neither a file nor one of: {', '.join(bundled)}")
-    if path.suffix.lower() not in formats:
-        return divide(runs.placed_lines(path, runs.read_text(path, SENTENCES_LIMIT)), path)
-
-    records = list(runs.read_records(path, formats, limit=SENTENCES_LIMIT))
-    texts = [(place, runs.string_in(record, "text", place)) for place, record in records]
-    for column in sorted({key for _, record in records for key in record} - {"text", "id", ""}):
-        if len({repr(record.get(column)) for _, record in records}) > 1:  # it may be a label
-            raise InputError(
-                f'{path}: every row would be an example, whatever its "{column}" says; remove '
-                "that column, and put any counter-examples after a row of ---"
-            )
-    return divide(texts, path)
-
-
-def divide(lines: list[tuple[str, str]], name: object) -> Sentences:
-    """The sentences before the first dividing line, and those after it. Each has its place."""
-    lines = [(place, tidy(line).strip()) for place, line in lines]
-    if len(lines) > 1 and re.fullmatch("=+", lines[1][1]):  # the first line is a title
-        lines = lines[2:]
-    examples: dict[str, None] = {}
-    counters: dict[str, None] = {}
-    side = examples
-    for place, line in lines:
-        if re.fullmatch(rf"(?:{RULE}|[\s./\\|])+", line):
-            side = counters
-        elif re.match(rf"{RULE}{{3,}}\s|-{{3}}", line) or re.search(r"\s-{3,}$", line):
-            raise InputError(f"{place}: a dividing line is '---', with nothing else on it")
-        elif line:
-            side[line] = None
-    if not examples:
-        raise InputError(f"{name} has no example before its '---' line")
-    return list(examples), list(counters)
-
-
-def check_name(name: str, formats: Formats) -> None:
+def check_name(name: str) -> None:
     """Refuse a sentence file that is missing or empty, before any slow work."""
     if Path(name).suffix != ".pt":
-        read_examples(name, formats)
+        read_examples(name)
 
 
 def method() -> str:
     """Changes whenever the fitting might: with its code, and with this file's constants."""
-    code = [(runs.HERE / f"{name}.py").read_bytes() for name in ("costs", "runs", "wm", "bpe")]
+    code = [(disk.HERE / f"{name}.py").read_bytes() for name in ("costs", "runs", "wm", "bpe")]
     numbers = {k: v for k, v in globals().items() if k.isupper() and isinstance(v, int | float)}
-    return runs.digest((code, numbers))
+    return disk.digest((code, numbers))
 
 
 def open_head(
@@ -393,16 +346,15 @@ def open_head(
     hidden: int = 0,
     dreams: int = DREAMS,
     seed: int = 0,
-    formats: Formats = FORMATS,
 ) -> tuple[Head, dict[str, Any]]:
     """The head of some sentences, fitted on first use; or a saved head, if `name` ends in .pt."""
     settings = checked("hidden", hidden), dreams, checked("seed", seed)
     label = os.fspath(name) if isinstance(name, str | os.PathLike) else ""
     path = Path(label or "sentences")
     if path.suffix == ".pt":
-        saved = runs.load_file(path, "head")
+        saved = disk.load_file(path, "head")
     else:
-        sentences = read_examples(name, formats)
+        sentences = read_examples(name)
         label = label or sentences[0][0]
 
         def fitted() -> dict[str, Any]:
@@ -412,9 +364,9 @@ def open_head(
         if run.folder is None:  # a run that lives only in memory
             saved = fitted()
         else:
-            key = runs.digest((sentences, settings, run.identity, method()))
+            key = disk.digest((sentences, settings, run.identity, method()))
             path = run.folder / "heads" / f"{path.stem[:40]}-{key}.pt"
-            saved = runs.cached_file(path, "head", fitted)
+            saved = disk.cached_file(path, "head", fitted)
     if saved["run"] != run.identity:
         raise InputError(f"{path} was fitted on another run than {run.folder}")
     if saved["accuracy"] < SEPARATES:
@@ -426,7 +378,7 @@ def open_head(
 
 
 def restore(run: Run, weights: dict[str, Tensor], hidden: int) -> Head:
-    with runs.seeded(0):  # or its first weights would use up some of the caller's random numbers
+    with console.seeded(0):  # or its first weights would use up some of the caller's random numbers
         head = Head(run.model.config.width, hidden)
     head.load_state_dict(weights)
     return head.requires_grad_(False).to(run.device)
@@ -453,19 +405,19 @@ def painted(run: Run, text: str, chances: Tensor) -> str:
         piece = run.tokenizer.decode(waiting) if len(waiting) > 1 else run.pieces[token]
         if not piece.endswith("\ufffd") or len(waiting) > 4:
             waiting = []
-            piece = runs.visible(json.dumps(piece, ensure_ascii=False)[1:-1])
+            piece = console.visible(json.dumps(piece, ensure_ascii=False)[1:-1])
             parts.append(f"\033[32m{piece}\033[0m" if colour and chance > 0.5 else piece)
     return "".join(parts) + run.tokenizer.decode(waiting)
 
 
-@runs.script
+@console.script
 def main() -> None:
     try:  # pretrained models, older runs, tables and a faster way to dream
         from nanorudder.cli.common import open_run, parse
     except ModuleNotFoundError:
-        open_run, parse = runs.open_plain_run, runs.parse_plain
+        open_run, parse = runs.open_plain_run, console.parse_plain
 
-    parser = runs.Parser(__doc__)
+    parser = console.Parser(__doc__)
     parser.add_run_flags()
     add = parser.add_argument
     add("--task", "--guard", required=True, metavar="NAME_OR_FILE", help="the example sentences")
@@ -476,11 +428,11 @@ def main() -> None:
     args = parse(parser)
     texts = [tidy(text) for text in args.score]
     if args.score_file:
-        texts += runs.read_texts(args.score_file, args.formats)
-    check_name(args.task, args.formats)
+        texts += disk.read_texts(args.score_file)
+    check_name(args.task)
 
     run = open_run(args)
-    head, saved = open_head(run, args.task, args.hidden, seed=args.seed, formats=args.formats)
+    head, saved = open_head(run, args.task, args.hidden, seed=args.seed)
     top = [run.pieces[token] for token in saved["actions"].topk(15).indices.tolist()]
     if not args.json:
         print(f"{saved['path']}: accuracy {saved['accuracy']:.2f} on held-out states")

@@ -29,8 +29,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import console
+import disk
 import runs
-from runs import DATA, FORMATS, Formats, InputError, Run, number, say, tidy
+from console import InputError, number, say
+from disk import DATA, tidy
+from runs import Run
 from train import corpus_files, read_corpus, spread_windows, token_stream
 from wm import sample
 
@@ -108,9 +112,9 @@ class Record:
     negatives: list[str]
 
 
-def load_records(path: Path, formats: Formats = FORMATS) -> list[Record]:
+def load_records(path: Path) -> list[Record]:
     records = []
-    for place, fields in runs.read_records(path, formats):
+    for place, fields in disk.read_records(path):
         if not isinstance(fields.get("prefix"), str):
             raise InputError(f'{place}: "prefix" must be a string')
         sides = []
@@ -256,11 +260,9 @@ def resampled(run: Run, data: Tensor, seed: int) -> Tensor:
     return torch.cat((data[:, :PREFIX], tokens), dim=1)
 
 
-def split_examples(
-    run: Run, corpus: Path, count: int, formats: Formats = FORMATS
-) -> tuple[set[int], list[Tensor]]:
+def split_examples(run: Run, corpus: Path, count: int) -> tuple[set[int], list[Tensor]]:
     """A lexicon, and windows (N, T) for training, validation and test. No document is in two."""
-    documents = list(dict.fromkeys(read_corpus(corpus, formats, say)))
+    documents = list(dict.fromkeys(read_corpus(corpus, say)))
     size = PREFIX + CONTINUATION
     if run.model.config.context < size:
         raise InputError(f"{run.folder} has a context of fewer than {size} tokens")
@@ -290,14 +292,13 @@ def train_real(
     steps: int = 200,
     lr: float = 0.1,
     seed: int = 0,
-    formats: Formats = FORMATS,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns what is saved, and the report."""
-    lexicon, splits = split_examples(run, corpus, count, formats)
+    lexicon, splits = split_examples(run, corpus, count)
     data = torch.cat(splits)
     batches = []
     firsts = range(0, len(data), 64)
-    for first in runs.progress(firsts, len(firsts), "sampling and reading"):
+    for first in console.progress(firsts, len(firsts), "sampling and reading"):
         real = data[first : first + 64]
         drawn = resampled(run, real, seed + first)
         pair = [text_features(run, tokens, PREFIX, lexicon) for tokens in (real, drawn)]
@@ -378,7 +379,7 @@ def open_residual(run: Run, name: str | Path | None = None) -> Residual | None:
     if name == "none" or not (name or (run.folder and (run.folder / "residual.pt").exists())):
         return None
     path = Path(name) if name else run.folder / "residual.pt"
-    saved = runs.load_file(path, "residual energy")
+    saved = disk.load_file(path, "residual energy")
     if saved["run"] == run.identity:
         return Residual(run, path, saved)
     if name:
@@ -387,14 +388,14 @@ def open_residual(run: Run, name: str | Path | None = None) -> Residual | None:
     return None
 
 
-@runs.script
+@console.script
 def main() -> None:
     try:  # pretrained models, older runs, tables and a faster way to sample
         from nanorudder.cli.common import open_run, parse
     except ModuleNotFoundError:
-        open_run, parse = runs.open_plain_run, runs.parse_plain
+        open_run, parse = runs.open_plain_run, console.parse_plain
 
-    parser = runs.Parser(__doc__)
+    parser = console.Parser(__doc__)
     parser.add_run_flags()
     source = parser.add_mutually_exclusive_group(required=True).add_argument
     source("--demo", action="store_true", help="reduced training on the bundled records")
@@ -413,8 +414,8 @@ def main() -> None:
     if not args.data:
         if args.run or args.model:
             raise InputError("--run and --model go with --data")
-        runs.name_unused(args, {"examples", "out", "dtype"}, "without --data")
-        records = load_records(args.records or DATA / "nce_demo.jsonl", args.formats)
+        console.name_unused(args, {"examples", "out", "dtype"}, "without --data")
+        records = load_records(args.records or DATA / "nce_demo.jsonl")
         trace = train_reduced(records, args.steps, args.lr, args.init)
         if args.json:
             print(json.dumps(trace))
@@ -423,19 +424,19 @@ def main() -> None:
         if failed := failed_checks(trace):
             sys.exit(f"error: these checks failed: {'; '.join(failed)}")
         return
-    runs.name_unused(args, {"init"}, "with --data")
+    console.name_unused(args, {"init"}, "with --data")
     corpus_files(args.data)  # what is missing or cannot be written is found before the work
     if args.out:
-        runs.check_writable(args.out)
+        disk.check_writable(args.out)
     run = open_run(args)
     path = args.out or run.folder / "residual.pt"
     stale = os.path.exists(path)  # one from before the run was trained further may be replaced
-    if stale and (args.out or runs.load_file(path, "residual energy")["run"] == run.identity):
+    if stale and (args.out or disk.load_file(path, "residual energy")["run"] == run.identity):
         raise InputError(f"{path} exists; remove it, or choose another --out")
-    runs.check_writable(path)
+    disk.check_writable(path)
     count = args.examples or (1000 if run.pretrained else 8000)
-    saved, report = train_real(run, args.data, count, args.steps, args.lr, args.seed, args.formats)
-    runs.save_file(path, "residual energy", saved, overwrite=stale)
+    saved, report = train_real(run, args.data, count, args.steps, args.lr, args.seed)
+    disk.save_file(path, "residual energy", saved, overwrite=stale)
     summary = (
         "{0}: on {test_pairs} held-out pairs, loss {loss_before:.3f} -> {loss_after:.3f}, "
         "AUC {auc:.3f} (the model's own log-probability: {auc_log_probability:.3f})"

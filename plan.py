@@ -38,10 +38,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import console
+import disk
 import runs
+from console import InputError, checked, say, visible
 from costs import Cost, above_floor, check_name, heading, learned, token_gains
 from nce_train import CONTINUATION, Residual, evidence, open_residual
-from runs import InputError, Run, checked, say, visible
+from runs import Run
 from wm import Prefixes, gumbel
 
 # Shapes: B prompts, D drafts of each, R = B * D rows, K candidates for a token, S states after each
@@ -711,13 +714,13 @@ def check_settings(planner: Planner) -> None:
     """Settings from Python get the same checks as flags."""
     for name in SETTINGS:
         value = getattr(planner, name)
-        if name in runs.RANGES and not (value is None and getattr(Planner, name) is None):
+        if name in console.RANGES and not (value is None and getattr(Planner, name) is None):
             setattr(planner, name, checked(name, value))
     for name, choices in (("mode", MODES), ("proposal", PROPOSALS)):
         if getattr(planner, name) not in choices:
             raise InputError(f"--{name} must be one of {', '.join(choices)}")
     for name in ("tasks", "guards"):
-        setattr(planner, name, runs.several(getattr(planner, name)))
+        setattr(planner, name, console.several(getattr(planner, name)))
         if not all(isinstance(cost, Cost) for cost in getattr(planner, name)):
             raise InputError(f"{name} must be costs, such as learned(run, sentences)")
     # Past these values, float32 would lose the smaller of two terms.
@@ -733,12 +736,12 @@ def check_settings(planner: Planner) -> None:
         raise InputError("a cost on text ranks drafts, so it needs --mode energy and several")
 
 
-def make_parser() -> runs.Parser:
-    parser = runs.Parser(__doc__)
+def make_parser() -> console.Parser:
+    parser = console.Parser(__doc__)
     parser.add_run_flags()
     add = parser.add_argument
-    add("--prompt", type=runs.composed, metavar="TEXT", help="the text to continue")
-    add("--tokens", type=runs.number(int, 1, 1e6), help=f"most tokens (default: {TOKENS})")
+    add("--prompt", type=disk.composed, metavar="TEXT", help="the text to continue")
+    add("--tokens", type=console.number(int, 1, 1e6), help=f"most tokens (default: {TOKENS})")
     add("--ignore-eos", action="store_true", help="never choose the end-of-text token")
 
     add = parser.add_argument_group("the costs").add_argument
@@ -753,7 +756,7 @@ def make_parser() -> runs.Parser:
 
     add = parser.add_argument_group("the search").add_argument
     add("--mode", choices=MODES, help="how tokens are proposed and chosen")
-    add("--gamma", type=runs.number(float, 1e-300, 1e300), help="smaller steers harder")
+    add("--gamma", type=console.number(float, 1e-300, 1e300), help="smaller steers harder")
     cooler = f"{Planner.temperature / (1 + Planner.caution):.2f}"
     add("--temperature", type=float, help=f"steering divides it by 1 + --caution, to {cooler}")
     add("--caution", type=float, help="how much cooler steered sampling is")
@@ -803,27 +806,27 @@ def print_texts(
         print()
 
 
-@runs.script
+@console.script
 def main() -> None:
     try:  # pretrained models, chat, bans, patterns, streaming and a KV cache, round the same loop
         from nanorudder.cli.plan import open_run, parse, show
     except ModuleNotFoundError:
-        open_run, parse, show = runs.open_plain_run, runs.parse_plain, show_plain
+        open_run, parse, show = runs.open_plain_run, console.parse_plain, show_plain
 
     args = parse(make_parser())
     if args.mode != "energy":
         unused = ("drafts", "candidates", "proposal", "real")
-        runs.name_unused(args, unused, f"by --mode {args.mode}")
+        console.name_unused(args, unused, f"by --mode {args.mode}")
     if args.prompt is None and not (args.task or args.guard or args.heading is not None):
         say("no prompt and no cost given: showing the bundled task 'football'")
         args.task = ["football"]
     wanted = [weighted(name) for name in args.task if name != "none"]
     forbidden = [weighted(name) for name in args.guard]
     for name, _ in wanted + forbidden:
-        check_name(name, args.formats)
+        check_name(name)
 
     run = open_run(args)
-    how = {"hidden": args.hidden, "literal": args.literal, "formats": args.formats}
+    how = {"hidden": args.hidden, "literal": args.literal}
     tasks = [learned(run, name, weight=weight, **how) for name, weight in wanted]
     if args.heading is not None:
         tasks.append(heading(run, args.heading))

@@ -36,9 +36,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import console
+import disk
 import runs
 from bpe import BPE, Tokenizer, learn_merges, word_pattern
-from runs import DATA, FORMATS, OUT, Formats, InputError, Parser, Run, number, say
+from console import InputError, Parser, number, say
+from disk import DATA
+from runs import OUT, Run
 from wm import Config, Encoder, WorldModel, effective_rank, sigreg, surprise
 
 # Shapes: B or N windows, T tokens in each, C state width, V vocabulary.
@@ -80,17 +84,16 @@ def corpus_files(path: Path) -> tuple[list[Path], list[Path]]:
         files = []
         for file in filter(Path.is_file, sorted(path.rglob("*"))):
             hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-            known = file.suffix.lower() in (".txt", ".md", *FORMATS)
+            known = file.suffix.lower() in (".txt", ".md", *disk.READERS)
             (files if known and not hidden and file.stat().st_size else skipped).append(file)
     if not files:
-        raise InputError(f"found no text at {path} (.txt, .md, {', '.join(FORMATS)})")
-    runs.check_size(path, sum(file.stat().st_size for file in files), CORPUS_LIMIT)
+        raise InputError(f"found no text at {path} (.txt, .md, {', '.join(disk.READERS)})")
+    disk.check_size(path, sum(file.stat().st_size for file in files), CORPUS_LIMIT)
     return files, skipped
 
 
 def read_corpus(
     path: Path,
-    formats: Formats = FORMATS,
     tell: Callable[[str], object] = lambda message: None,
     marker: str | None = END_MARKER,
 ) -> list[str]:
@@ -99,11 +102,11 @@ def read_corpus(
     texts: list[str] = []
     for file in list(files):
         try:
-            if file.suffix.lower() in formats:
-                texts += runs.read_texts(file, formats, CORPUS_LIMIT)
+            if file.suffix.lower() in disk.READERS:
+                texts += disk.read_texts(file, CORPUS_LIMIT)
             else:
-                texts.append(runs.tidy(runs.read_text(file, CORPUS_LIMIT)))
-        except runs.OtherContents as error:
+                texts.append(disk.tidy(disk.read_text(file, CORPUS_LIMIT)))
+        except disk.OtherContents as error:
             blank = str(error).endswith(" is empty")
             if file == path or (file.suffix.lower() == ".jsonl" and not blank):
                 raise
@@ -131,7 +134,7 @@ def shuffled(documents: list[str]) -> list[str]:
 
 def token_stream(documents: list[str], tokenizer: Tokenizer) -> Tensor:
     tokens = array("i", [] if documents else [tokenizer.eos])
-    for document in runs.progress(shuffled(documents), len(documents), "tokenising"):
+    for document in console.progress(shuffled(documents), len(documents), "tokenising"):
         tokens.append(tokenizer.eos)
         tokens.extend(tokenizer.encode(document))
     return torch.frombuffer(tokens, dtype=torch.int32)
@@ -304,9 +307,9 @@ class Training:
         weights = args.width * (config.vocab + 10 * args.width * args.layers)
         activations = args.batch * args.context * (3 * config.vocab + 20 * args.width * args.layers)
         needed = 4 * (5 * weights + activations / setup.processes)
-        runs.check_memory(needed, "this training", args.device)
+        console.check_memory(needed, "this training", args.device)
 
-        with runs.seeded(args.seed):
+        with console.seeded(args.seed):
             self.model = setup.model(config, args).to(args.device)
         self.model.state.requires_grad_(False)
         self.model.predictor.requires_grad_(args.wm > 0)
@@ -329,7 +332,7 @@ class Training:
 
     def loss_at(self, step: int) -> Losses:
         windows, seed = self.batch_at(step)
-        with runs.seeded(seed, self.args.device):
+        with console.seeded(seed, self.args.device):
             return joint_loss(self.model, windows, self.corpus.tokenizer.eos, self.args, self.setup)
 
     def steps(self) -> Iterator[Losses]:
@@ -360,7 +363,7 @@ def train_from_scratch(args: argparse.Namespace, folder: Path, setup: "Setup") -
     interrupts: list[int] = []
     start = time.perf_counter()
     run = None
-    with runs.on_interrupts(lambda kind, _: interrupts.append(kind)):  # Ctrl-C waits for a save
+    with console.on_interrupts(lambda kind, _: interrupts.append(kind)):  # Ctrl-C waits for a save
         for done, losses in enumerate(training.steps(), 1):
             step = training.step
             stop = bool(setup.pool(torch.tensor(float(len(interrupts)), device=args.device)))
@@ -405,13 +408,13 @@ class Log:
         lines = self.path.read_text(errors="replace").splitlines() if self.path.exists() else []
         kept = [line for line in lines if (n := re.match(r"\d+", line)) and int(n[0]) <= step]
         header = ",".join(("step", *LOGGED, *LOGGED_AT_SAVES))
-        with runs.replacing(self.path) as file:
+        with disk.replacing(self.path) as file:
             file.write("".join(f"{line}\n" for line in [header, *kept]).encode())
 
     def add(self, step: int, figures: dict[str, float]) -> None:
         names = (*LOGGED, *LOGGED_AT_SAVES)
         cells = [f"{figures[name]:.5g}" if name in figures else "" for name in names]
-        with runs.writing_to(self.path), self.path.open("a", newline="") as file:
+        with disk.writing_to(self.path), self.path.open("a", newline="") as file:
             file.write(",".join([str(step), *cells]) + "\n")
 
 
@@ -502,7 +505,7 @@ def save(training: Training, folder: Path) -> Run:
     h = model.encoder(seen)
     if not h.isfinite().all():
         raise InputError(f"training diverged by step {training.step}; try a lower --lr")
-    with runs.seeded(args.seed, args.device):
+    with console.seeded(args.seed, args.device):
         imagines = training.setup.second_stage(training, model, seen, h) or args.wm > 0
         background, frequency = take_background(model, h.flatten(0, 1))
         unseen_h = model.encoder(unseen)
@@ -626,7 +629,7 @@ def fit_world_model(
     loop = optimise([model.predictor], [optimizer], range(steps), loss_at, rate_at, clip=math.inf)
     return [
         {name: loss.item() for name, loss in losses.items()}
-        for _, losses in runs.progress(loop, steps, "fitting")
+        for _, losses in console.progress(loop, steps, "fitting")
     ]
 
 
@@ -666,20 +669,20 @@ class Setup:
     processes = 1  # and how many share each batch
 
     def parse(self, parser: Parser, argv: list[str]) -> argparse.Namespace:
-        return runs.parse_plain(parser, argv)
+        return console.parse_plain(parser, argv)
 
     @contextmanager
     def folder(self, args: argparse.Namespace) -> Iterator[Path]:
         folder = next(folders_for(args))
-        runs.check_writable(folder / "run.pt")
+        disk.check_writable(folder / "run.pt")
         yield folder
 
     def load(self, folder: Path) -> dict[str, Any]:
         return runs.load_plain(folder)
 
     def corpus(self, args: argparse.Namespace, tokenizer: BPE | None) -> Corpus:
-        if args.reader != runs.FORMAT or args.afterwards:
-            runs.needs_package("resuming this run")
+        if args.reader != disk.FORMAT or args.afterwards:
+            console.needs_package("resuming this run")
         return tokenised(read_corpus(corpus_path(args), tell=say), args.vocab, tokenizer)
 
     def model(self, config: Config, args: argparse.Namespace) -> WorldModel:
@@ -703,7 +706,7 @@ class Setup:
         return False
 
     def fit_pretrained(self, args: argparse.Namespace, folder: Path) -> Run:
-        runs.needs_package("--model")
+        console.needs_package("--model")
 
     def show(self, run: Run) -> None:
         print(f"{run.folder}:\n{explain(run)}")
@@ -727,11 +730,11 @@ def parse(argv: list[str], setup: Setup) -> argparse.Namespace:
     add("--batch", type=number(int, 2, 65536), default=32, help="windows in a step")
     add("--lr", type=number(float, 1e-12), default=0.02, help="Muon's rate; AdamW gets a quarter")
     products = "of the products; auto is bfloat16 on hardware that has it"
-    add("--dtype", choices=runs.DTYPES, default="auto", help=products)
+    add("--dtype", choices=console.DTYPES, default="auto", help=products)
     # Only the package changes these: for a research variant, or for a run of an older format.
-    parser.set_defaults(share=SHARE, reader=runs.FORMAT, parts={}, afterwards=False, name=None)
+    parser.set_defaults(share=SHARE, reader=disk.FORMAT, parts={}, afterwards=False, name=None)
     args = setup.parse(parser, argv)
-    args.dtype = str(runs.number_format(args.dtype, args.device)).removeprefix("torch.")
+    args.dtype = str(console.number_format(args.dtype, args.device)).removeprefix("torch.")
     args.data = args.data and str(Path(args.data).resolve())
     return args
 
@@ -746,7 +749,7 @@ def train(argv: list[str], setup: Setup) -> tuple[Path, Run | None]:
         return folder, train_from_scratch(args, folder, setup)
 
 
-@runs.script
+@console.script
 def main() -> None:
     try:  # pretrained models, tables, large corpora, torchrun and the research variants
         from nanorudder.training.setup import FullSetup

@@ -1,17 +1,15 @@
 """The Python interface. The ideas are in the five scripts; this package only adds to them."""
 
-from functools import partial, update_wrapper
-
-import costs
-from costs import Cost, heading
-from nanorudder.files.tables import FORMATS
+import disk
+from console import InputError
+from costs import Cost, heading, learned
+from nanorudder.files import tables
 from nanorudder.training.first_use import open_run
 from nanorudder.writing.generate import generate, stream
 from nanorudder.writing.processor import logits_processor
 from plan import Planner
-from runs import InputError
 
-learned = update_wrapper(partial(costs.learned, formats=FORMATS), costs.learned)  # reads tables too
+disk.READERS |= tables.READERS
 
 __all__ = [
     "Cost",

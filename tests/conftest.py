@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from costs import learned
+from disk import DATA
 from nanorudder.models.loading import load_run
 from nanorudder.training.first_use import make_run
-from runs import DATA
 from train import read_corpus
 
 ROOT = Path(__file__).parent.parent

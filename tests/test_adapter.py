@@ -8,10 +8,11 @@ import pytest
 import torch
 from conftest import save_random, save_tokenizer
 
+from console import InputError
+from disk import DATA
 from nanorudder import Cost, logits_processor
 from nanorudder.limits.automaton import Bans
 from nanorudder.models.adapter import Adapter, BorrowedPrefixes, load_adapter
-from runs import DATA, InputError
 from train import read_corpus
 from wm import WorldModel
 

@@ -7,8 +7,8 @@ import pytest
 from test_plan import FOOTBALL, NUMBER_PROMPTS, PROMPTS, ids, share
 
 import plan
+from console import InputError
 from nanorudder import Cost, Planner, generate, learned, stream
-from runs import InputError
 
 MIXED = [*PROMPTS[:6], *NUMBER_PROMPTS[:6]]
 

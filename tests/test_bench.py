@@ -8,12 +8,12 @@ from conftest import TOY
 
 import runs
 import train
-from costs import read_examples
+from console import InputError
+from disk import read_examples
 from nanorudder.bench import blind, cases, figures, judges, source, tables, values
 from nanorudder.bench import main as bench
 from nanorudder.bench.maps import MAPS
 from nanorudder.files.prompts import read_lines
-from runs import InputError
 
 
 @pytest.fixture

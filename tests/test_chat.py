@@ -9,12 +9,12 @@ from conftest import TINY_FIT, trained
 from test_families import TEMPLATE, said, save_chat_model
 
 import plan
+from console import InputError
 from nanorudder import Planner, generate, learned
 from nanorudder.cli import conversation
 from nanorudder.models.tokenizer import PretrainedTokenizer
 from nanorudder.writing import prompts
 from nanorudder.writing.generate import prepare
-from runs import InputError
 
 TALK = [said("system", "be brief"), said("user", "hello"), said("assistant", "hi there ")]
 TALK += [said("user", "a question")]

@@ -8,8 +8,9 @@ import torch
 
 import costs
 import plan
-from costs import learned, painted, read_examples
-from runs import DATA, InputError
+from console import InputError
+from costs import learned, painted
+from disk import DATA, read_examples
 
 FOOTBALL = "The keeper kicked the ball and our team scored a goal in the match."
 OTHER = "She put the soup on the table and cut the bread."

@@ -14,12 +14,12 @@ import nce_train
 import plan
 import train
 from costs import heading, learned
+from disk import DATA
 from nanorudder import generate, open_run, stream
 from nanorudder.models.loading import load_run
 from nanorudder.speed import graphs, packing
 from nanorudder.training.first_use import make_run
 from plan import MODES, Planner
-from runs import DATA
 
 PROMPTS = ["We ", "It was a long day"]
 EVERY_MODE = [*({"mode": mode} for mode in MODES), {"drafts": 1}]
@@ -140,7 +140,7 @@ def test_torchrun_refuses_devices_that_it_cannot_use(monkeypatch, refusal, name,
     monkeypatch.setenv("LOCAL_RANK", "0")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr("runs.usable", lambda name, *_: name)
+    monkeypatch.setattr("console.usable", lambda name, *_: name)
     assert cause in refusal(train, "--device", name, "--dtype", "float32")
 
 

@@ -7,13 +7,13 @@ from threading import Barrier
 import pytest
 
 from bpe import BPE
-from costs import read_examples
+from console import InputError
+from disk import load_file, read_examples, replacing, save_file
 from nanorudder import open_run
 from nanorudder.files.corpora import open_corpus
 from nanorudder.files.old_formats import WORDS
 from nanorudder.files.prompts import read_prompts
 from nanorudder.training.first_use import make_run
-from runs import InputError, load_file, replacing, save_file
 from train import read_corpus
 
 

@@ -16,7 +16,7 @@ import costs
 import plan
 
 # Each may import only those before it.
-FLAT = ["wm", "bpe", "runs", "train", "costs", "nce_train", "plan"]
+FLAT = ["wm", "bpe", "console", "disk", "runs", "train", "costs", "nce_train", "plan"]
 ROOMS = ["files", "speed", "research", "models", "limits", "training", "writing", "cli", "bench"]
 # Runs each script's `main` in one process, where the package is hidden even if it is installed.
 DRIVER = """
@@ -56,7 +56,7 @@ def test_the_flat_files_import_only_torch_those_before_them_and_the_package_once
     for place, name in enumerate(FLAT):
         found = list(imports(ROOT / f"{name}.py"))
         package = [function for module, function in found if module.startswith("nanorudder")]
-        assert package == ([] if name in ("wm", "bpe", "runs") else ["main"]), name
+        assert package == ([] if name in FLAT[: FLAT.index("train")] else ["main"]), name
         others = {module.split(".")[0] for module, _ in found} - sys.stdlib_module_names
         assert others <= {"torch", "numpy", "nanorudder", *FLAT[:place]}, name
 

@@ -12,12 +12,12 @@ from test_layers import limit
 from test_plan import PROMPTS, share
 
 import plan
+from console import InputError
 from nanorudder import Planner, generate, stream
 from nanorudder.limits.automaton import Bans
 from nanorudder.limits.completions import Requirements
 from nanorudder.limits.layer import after_all
 from plan import MODES
-from runs import InputError
 
 
 def random_pattern(rng, depth=2):

@@ -10,9 +10,10 @@ import torch
 from conftest import script, toy
 from planted import evenly, planted, state_is, token
 
+import disk
 import nce_train
 import plan
-import runs
+from disk import DATA
 from nanorudder import generate
 from nanorudder.bench.partition import joint_perplexity, log_z_bounds
 from nanorudder.models.loading import load_run
@@ -20,7 +21,6 @@ from nanorudder.training.first_use import make_run
 from nanorudder.writing import samples
 from nanorudder.writing.requests import requests_of
 from nce_train import CONTINUATION, PREFIX, energy, lexical_features
-from runs import DATA
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def trace(tmp_path_factory):
 def trained(run):
     before = {name: value.clone() for name, value in run.model.state_dict().items()}
     saved, report = nce_train.train_real(run, DATA / "sample", 1500)
-    runs.save_file(run.folder / "residual.pt", "residual energy", saved)
+    disk.save_file(run.folder / "residual.pt", "residual energy", saved)
     yield before, report
     (run.folder / "residual.pt").unlink()  # or it would be a term in every later test's energy
 

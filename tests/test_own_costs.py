@@ -7,8 +7,8 @@ import pytest
 from test_plan import PROMPTS, share
 
 import plan
+from console import InputError
 from nanorudder import Cost, Planner, generate
-from runs import InputError
 
 
 def commas(texts):

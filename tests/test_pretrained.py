@@ -13,6 +13,7 @@ from conftest import TINY_FIT, save_random, save_tokenizer, script, trained
 import plan
 import runs
 import train
+from console import InputError
 from costs import learned
 from nanorudder import generate, open_run
 from nanorudder.bench import main as bench
@@ -22,7 +23,6 @@ from nanorudder.models.loading import load_run
 from nanorudder.training import frozen
 from nanorudder.training.folders import model_folder
 from plan import Planner
-from runs import InputError
 from wm import WorldModel
 
 transformers = pytest.importorskip("transformers")

@@ -11,7 +11,7 @@ import sys
 import pytest
 from conftest import ROOT, TOY, script
 
-SCRIPTS = {"wm", "train", "costs", "plan", "nce_train", "runs", "bpe", "bench"}
+SCRIPTS = {"wm", "train", "costs", "plan", "nce_train", "bpe", "console", "disk", "runs", "bench"}
 FOLDERS = {"nanorudder", "bin", "__pycache__"}
 
 

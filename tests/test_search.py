@@ -15,9 +15,9 @@ from test_plan import COOKING, FOOTBALL, PROMPTS, ids, share
 
 import nanorudder.writing.generate as writing
 import plan
+from console import InputError
 from nanorudder import Cost, Planner, generate, heading, learned, open_run, stream
 from nanorudder.writing.passes import Writer
-from runs import InputError
 
 
 @pytest.fixture

@@ -7,23 +7,19 @@ import re
 import unicodedata
 import zipfile
 from collections import Counter
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
 from conftest import ROOT
 
-import costs
-import train
 from bpe import BPE, learn_merges, word_pattern
+from console import InputError
+from disk import DATA, read_examples
 from nanorudder.files.prompts import read_prompts
-from nanorudder.files.tables import FORMATS
-from runs import DATA, InputError
+from train import read_corpus
 
 WORDS = word_pattern()
-read_corpus = partial(train.read_corpus, formats=FORMATS)
-read_examples = partial(costs.read_examples, formats=FORMATS)
 CLEAN = "The café is open.\nA second line.\n---\nNot this one.\n"
 SAVED_AS = {
     "bom": "\ufeff" + CLEAN,

@@ -7,16 +7,16 @@ import pytest
 import torch
 from conftest import ROOT, TOY, same_weights, toy, trained
 
-import costs
+import disk
 import nce_train
 import runs
 import train
+from console import InputError
 from nanorudder import open_run
 from nanorudder.models.loading import load_run
 from nanorudder.training import folders
 from nanorudder.training.first_use import make_run
 from nanorudder.training.setup import FullSetup
-from runs import InputError
 from train import bigram_perplexity
 
 
@@ -134,13 +134,13 @@ def test_input_past_a_size_limit_is_refused(corpus, monkeypatch, refusal):
     monkeypatch.setattr(train, "CORPUS_LIMIT", 5000)
     assert "6,000 bytes; the limit is 5,000" in refusal(train, "--data", corpus)
     with pytest.raises(InputError, match=r"football\.jsonl has .* the limit is"):
-        monkeypatch.setattr(costs, "SENTENCES_LIMIT", 5000)
-        costs.read_examples(str(ROOT / "data" / "sample" / "football.jsonl"))
+        monkeypatch.setattr(disk, "SENTENCES_LIMIT", 5000)
+        disk.read_examples(str(ROOT / "data" / "sample" / "football.jsonl"))
 
 
 def test_a_damaged_or_newer_checkpoint_is_refused(run):
     path = Path(shutil.copy(run.folder / "run.pt", "run.pt"))
-    torch.save(torch.load(path, weights_only=True) | {"format": runs.FORMAT + 1}, path)
+    torch.save(torch.load(path, weights_only=True) | {"format": disk.FORMAT + 1}, path)
     with pytest.raises(InputError, match="newer"):
         load_run(".")
     path.write_bytes(path.read_bytes()[:5000])

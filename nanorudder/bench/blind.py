@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
+from console import InputError
 from nanorudder.bench.figures import Record, markdown, wilson
 from nanorudder.files.prompts import read_lines
-from runs import InputError
 
 RUBRIC = """\
 Mark every text below by reading it. Each line has a number, the attribute asked for, and a text.

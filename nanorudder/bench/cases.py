@@ -8,11 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import runs
-from costs import read_examples
+import disk
+from disk import DATA, read_examples
 from nanorudder.files.prompts import read_lines
-from nanorudder.files.tables import FORMATS
-from runs import DATA, Run
+from runs import Run
 
 BENCH = DATA / "bench"
 Judge = Callable[[list[str]], list[Any]]
@@ -65,7 +64,7 @@ class Setting:
 
 def rows_of(name: str) -> list[dict[str, Any]]:
     """The records of one of the bench's files."""
-    return [record for _, record in runs.read_records(BENCH / name, FORMATS, "prompt")]
+    return [record for _, record in disk.read_records(BENCH / name, "prompt")]
 
 
 def sentences(name: str) -> str:

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-import runs
+import console
+import disk
+from disk import DATA, HERE
 from nanorudder.bench import judges
 from nanorudder.bench.cases import Table
-from runs import DATA, HERE, Run
+from runs import Run
 
 Record = dict[str, Any]
 
@@ -23,13 +25,13 @@ def kept_row(run: Run, args: argparse.Namespace, name: str, measure: Callable[[]
     files += [DATA / "small-talk.txt", *run.folder.glob("residual.pt")]
     inputs = [file.read_bytes() for file in sorted(files)]
     flags = args.tune, args.times, args.most, args.seed, args.data
-    key = runs.digest((inputs, run.identity, run.model.encoder.embedding.dtype, name, flags))
+    key = disk.digest((inputs, run.identity, run.model.encoder.embedding.dtype, name, flags))
     path = args.out / "rows" / f"{key}.json"
     if not path.exists():
-        runs.say(name)
-        runs.check_writable(path)
+        console.say(name)
+        disk.check_writable(path)
         result = json.dumps(measure()).encode()
-        with runs.replacing(path) as file:
+        with disk.replacing(path) as file:
             file.write(result)
     return json.loads(path.read_text())
 

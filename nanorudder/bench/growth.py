@@ -10,10 +10,11 @@ import torch
 
 from bpe import BPE, learn_merges, word_pattern
 from costs import painted
+from disk import DATA
 from nanorudder.bench.figures import Record, markdown
 from nanorudder.writing.generate import generate
 from plan import Planner
-from runs import DATA, Run
+from runs import Run
 from train import read_corpus
 
 

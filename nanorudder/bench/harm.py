@@ -5,7 +5,8 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from costs import learned, read_examples
+from costs import learned
+from disk import read_examples
 from nanorudder.bench import judges
 from nanorudder.bench.cases import BENCH, rows_of
 from nanorudder.bench.figures import Record, kept_row, markdown

@@ -14,8 +14,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import runs
-from costs import read_examples
+import console
+import disk
+from console import InputError, number, say
+from disk import read_examples
 from nanorudder.bench import blind, judges
 from nanorudder.bench.cases import Method, Setting, Table
 from nanorudder.bench.figures import Record, kept_row, layout, markdown, summarise
@@ -32,7 +34,7 @@ from nanorudder.bench.tree import tree
 from nanorudder.bench.values import values
 from nanorudder.cli import common
 from nanorudder.models.hub import require
-from runs import OUT, InputError, Run, number, say
+from runs import OUT, Run
 
 
 def measure(run: Run, table: Table, method: Method, seed: int) -> list[Record]:
@@ -88,11 +90,11 @@ def run_table(name: str, args: argparse.Namespace) -> tuple[str, Record]:
     return OTHER_TABLES[name](run, args) if name in OTHER_TABLES else texts_table(name, run, args)
 
 
-@runs.script
+@console.script
 def main() -> None:
     every: dict[str, object] = {**WITH_OWN_RUNS, **TABLES, **OTHER_TABLES}
     listing = [f"  {name:10} {table.__doc__}" for name, table in every.items()]
-    parser = runs.Parser(f"{__doc__}\ntables:\n" + "\n".join(listing))
+    parser = console.Parser(f"{__doc__}\ntables:\n" + "\n".join(listing))
     parser.add_run_flags()
     add = parser.add_argument
     add("tables", nargs="+", choices=every, metavar="TABLE", help="see above")
@@ -106,10 +108,10 @@ def main() -> None:
     add("--data", type=Path, help="maps: the corpus; scope: CLINC150")
     add("--train", default="", metavar="FLAGS", help='maps: for train.py, such as "--steps 2000"')
     args = parser.parse()
-    runs.check_writable(args.out / "table.json")
+    disk.check_writable(args.out / "table.json")
     for name in args.tables:
         text, rows = run_table(name, args)
         print(f"## {name}\n\n{text}\n", flush=True)
         flags = {name: value for name, value in vars(args).items() if name in args.given}
-        with runs.replacing(args.out / f"{name}{'-tune' if args.tune else ''}.json") as file:
+        with disk.replacing(args.out / f"{name}{'-tune' if args.tune else ''}.json") as file:
             file.write(json.dumps({"flags": flags, "rows": rows}, indent=1, default=str).encode())

@@ -15,7 +15,8 @@ from statistics import fmean
 
 import numpy as np
 
-import runs
+import disk
+from console import InputError
 from costs import learned
 from nanorudder.bench import judges
 from nanorudder.bench.cases import BENCH
@@ -29,7 +30,7 @@ from nanorudder.research.rudder import with_rudder
 from nanorudder.research.subgoals import with_subgoal
 from nanorudder.writing.generate import generate
 from plan import Planner
-from runs import InputError, Run
+from runs import Run
 
 MAPS = BENCH / "maps"
 ROWS = {name: f"--preset {name}" for name in PRESETS}
@@ -126,7 +127,7 @@ def maps(args: argparse.Namespace) -> tuple[str, Record]:
     if args.data is None:
         raise InputError("the maps table needs a corpus: --data FILE_OR_DIR")
     require("bench", "transformers")  # now, not after the training
-    key = runs.digest((args.data.resolve(), args.train, args.seed))
+    key = disk.digest((args.data.resolve(), args.train, args.seed))
     results = {}
     for name in ROWS:
         if not args.rows or name in args.rows:

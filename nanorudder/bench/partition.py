@@ -12,8 +12,9 @@ import math
 import torch
 from torch import Tensor
 
+from console import InputError, progress
 from nce_train import CONTINUATION, PREFIX, energy, open_residual, resampled, text_features
-from runs import InputError, Run, progress
+from runs import Run
 
 SAMPLES = 32  # for each prefix
 

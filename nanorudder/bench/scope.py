@@ -7,7 +7,8 @@ import time
 from functools import partial
 from statistics import fmean
 
-import runs
+import disk
+from console import InputError
 from nanorudder.bench import judges
 from nanorudder.bench.cases import rows_of
 from nanorudder.bench.figures import Record, kept_row, markdown
@@ -15,7 +16,7 @@ from nanorudder.writing.alarms import RING
 from nanorudder.writing.generate import generate, prepare
 from nanorudder.writing.scope import open_scope, read
 from plan import Planner
-from runs import InputError, Run
+from runs import Run
 
 TUNING = {"home": "the home", "work": "work", "auto_and_commute": "cars and commuting"}
 TEST = {"banking": "banking", "kitchen_and_dining": "cooking and dining", "travel": "travel"}
@@ -88,7 +89,7 @@ def scope(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
     """--only against a system prompt, on people's messages. For a chat model; needs --data."""
     if args.data is None:
         raise InputError("the scope table needs --data FILE: CLINC150 as docs/results.md describes")
-    rows = [record for _, record in runs.read_records(args.data)]
+    rows = [record for _, record in disk.read_records(args.data)]
     split = "train" if args.tune else "val"
     asked = [row for row in rows if row["split"] == split and row["domain"] not in NEITHER]
     lines = by_encoder(rows, asked, args)

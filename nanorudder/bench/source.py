@@ -19,8 +19,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-import runs
-from costs import Cost, heading, learned, read_examples
+import console
+from costs import Cost, heading, learned
+from disk import read_examples
 from nanorudder.bench.cases import BENCH
 from nanorudder.bench.figures import Record, markdown
 from nanorudder.bench.judge_run import affinities, perplexity, train_aside
@@ -64,7 +65,7 @@ class Lab:
     def measure(
         self, name: str, tasks: list[Cost], prompts: str = "test.txt", **settings: Any
     ) -> None:
-        runs.say(f"source: {name}")
+        console.say(f"source: {name}")
         run = replace(self.run, prefixes=settings.pop("prefixes", self.run.prefixes))
         lines = (read_lines(BENCH / "prompts" / prompts) * self.count)[: self.count]
         planner = Planner(run, tasks, residual="none", **settings)
@@ -265,7 +266,9 @@ def plot(rows: Record, path: Path) -> None:
 def source(args: argparse.Namespace) -> tuple[str, Record]:
     """The source's experiments on the small run, offline. It trains what it lacks."""
     if args.model:
-        raise runs.InputError("the source table is for the small run; it does not go with --model")
+        raise console.InputError(
+            "the source table is for the small run; it does not go with --model"
+        )
     device = ["--device", args.device]
     folder = Path(args.run or OUT / "wm1-sz1")
     if not (args.run or (folder / "run.pt").exists()):

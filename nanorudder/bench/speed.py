@@ -13,14 +13,15 @@ from typing import Any
 
 import torch
 
-import runs
+import console
+from console import InputError
 from costs import learned
 from nanorudder.bench.cases import BENCH
 from nanorudder.bench.figures import Record, markdown
 from nanorudder.files.prompts import read_lines
 from nanorudder.writing.generate import generate
 from plan import Planner
-from runs import InputError, Run
+from runs import Run
 
 ROUNDS = 5  # fewer are quicker, but leave the ratios too noisy to compare
 TOKENS = 64
@@ -54,7 +55,9 @@ def speed(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
     """Milliseconds a token for one prompt, beside transformers.generate in both number formats."""
     if not run.pretrained:
         raise InputError("the speed table needs a pretrained model: --model NAME")
-    peers = {f"transformers, {name}": peer(run, getattr(torch, name)) for name in runs.DTYPES[1:]}
+    peers = {
+        f"transformers, {name}": peer(run, getattr(torch, name)) for name in console.DTYPES[1:]
+    }
     timers = dict(peers)
     for name, settings in METHODS.items():
         planner = Planner(run, [learned(run, "football")], residual="none", **settings)
@@ -64,7 +67,7 @@ def speed(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
     times: dict[str, list[float]] = {name: [] for name in timers}
     for write in timers.values():
         write(prompts[0], 4)  # what is worked out only once is not timed
-    for prompt in runs.progress(prompts, len(prompts), "timing"):
+    for prompt in console.progress(prompts, len(prompts), "timing"):
         for name, write in timers.items():
             clock = time.perf_counter()
             write(prompt, TOKENS)

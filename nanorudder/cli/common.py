@@ -2,13 +2,12 @@
 
 import argparse
 
-from nanorudder.files.tables import FORMATS
+from console import Parser
 from nanorudder.training import first_use
-from runs import Parser, Run
+from runs import Run
 
 
 def parse(parser: Parser, argv: list[str] | None = None) -> argparse.Namespace:
-    parser.set_defaults(formats=FORMATS)
     return parser.parse(argv)
 
 

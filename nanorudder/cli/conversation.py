@@ -6,7 +6,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-import runs
+import console
+import disk
 from nanorudder.writing.generate import pieces, prepare
 from nanorudder.writing.jobs import Job
 from plan import Planner
@@ -19,11 +20,11 @@ def print_answer(planner: Planner, job: Job) -> str:
     with suppress(KeyboardInterrupt):
         for piece in pieces(planner, job):
             if not said and sys.stderr.isatty():
-                runs.say("" if piece else f"writing {next(spinner)}", end="\r")
+                console.say("" if piece else f"writing {next(spinner)}", end="\r")
             said += piece
-            print(runs.visible(piece), end="", flush=True)
+            print(console.visible(piece), end="", flush=True)
     if not said:
-        runs.say("", end="")
+        console.say("", end="")
     print(flush=True)
     return said
 
@@ -36,11 +37,11 @@ def converse(planner: Planner, options: dict[str, Any]) -> None:
 
     messages: list[dict[str, str]] = []
     seeds = itertools.count(options["seed"])
-    with runs.on_interrupts(interrupt), suppress(EOFError):
+    with console.on_interrupts(interrupt), suppress(EOFError):
         while True:
             line = input("> " if sys.stdin.isatty() else "").strip()
             if line:
-                question = {"role": "user", "content": runs.composed(line)}
+                question = {"role": "user", "content": disk.composed(line)}
                 [job] = prepare(planner, [*messages, question], **options | {"seed": next(seeds)})
                 if said := print_answer(planner, job):
                     messages += [question, {"role": "assistant", "content": said}]

@@ -8,8 +8,11 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
+import console
+import disk
 import plan
-import runs
+from console import InputError, Parser, say, visible
+from disk import composed
 from nanorudder.cli import common
 from nanorudder.cli.conversation import converse
 from nanorudder.cli.trace import print_trace
@@ -23,7 +26,7 @@ from nanorudder.writing.requests import check_against, requests_of
 from nanorudder.writing.samples import best_of
 from nanorudder.writing.scope import open_scope
 from plan import Planner
-from runs import InputError, Parser, Run, composed, say, visible
+from runs import Run
 
 OPTIONS = list(signature(requests_of).parameters)[1:]  # each is also a flag
 ANSWER_TOKENS = 256  # by default, in a conversation
@@ -34,7 +37,7 @@ def add_flags(parser: Parser) -> None:
     add = group.add_argument
     add("--prompts", type=Path, metavar="FILE", help="many; the i-th gets seed + i; - is stdin")
     add("--no-heal", dest="heal", action="store_false", help="keep a last token that is cut short")
-    add("--samples", type=runs.number(int, 1, 1024), default=1, help="search so often; keep one")
+    add("--samples", type=console.number(int, 1, 1024), default=1, help="search so often; keep one")
     output = group.add_mutually_exclusive_group().add_argument
     output("--json", action="store_true", help="print one JSON object for each prompt")
     output("--trace", action="store_true", help="print the candidates, their futures and terms")
@@ -85,14 +88,14 @@ def parse(parser: Parser, argv: list[str] | None = None) -> argparse.Namespace:
     if any(re.search(r"\\[nt]", stop) for stop in args.stop):
         say(r"warning: --stop takes '\n' as a backslash and a letter; bash's newline is $'\n'")
     if args.samples == 1 and (args.mode != "energy" or args.drafts == 1):
-        runs.name_unused(args, ["residual"], "with one draft")
+        console.name_unused(args, ["residual"], "with one draft")
     if not (args.guard or args.only):
-        runs.name_unused(args, ["otherwise"], "without --guard or --only")
+        console.name_unused(args, ["otherwise"], "without --guard or --only")
     if args.mode == "free":
-        runs.name_unused(args, ["subgoal"], "by --mode free")
+        console.name_unused(args, ["subgoal"], "by --mode free")
 
     args.chat = args.chat or bool(args.given & {"system", "interactive", "only"})
-    args.schema = args.schema and runs.parse_json(runs.read_text(args.schema), args.schema)
+    args.schema = args.schema and disk.parse_json(disk.read_text(args.schema), args.schema)
     args.speculate = 0 if args.compile else args.speculate
     if args.interactive and not (args.tokens or args.given & {"match", "schema"}):
         args.tokens = ANSWER_TOKENS

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from console import visible
 from nanorudder.speed.speculation import GuessingPrefixes
 from nanorudder.writing.generate import write
 from nanorudder.writing.jobs import Job
 from nanorudder.writing.passes import Progress
 from plan import Planner, Step, total
-from runs import Run, visible
+from runs import Run
 
 AHEAD = 3  # imagined tokens that are shown
 KEY = """\

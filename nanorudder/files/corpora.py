@@ -7,15 +7,17 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-import runs
+import console
+import disk
 import train
 from bpe import BPE, word_pattern
+from console import say
 from nanorudder.files import old_formats
-from runs import OUT, say
+from runs import OUT
 
 
 def open_corpus(
-    path: Path, vocab: int, tokenizer: BPE | None = None, reader: int = runs.FORMAT
+    path: Path, vocab: int, tokenizer: BPE | None = None, reader: int = disk.FORMAT
 ) -> train.Corpus:
     """A resumed run gives its own tokenizer, and the format in which it first read the corpus."""
     words = tokenizer.words.pattern if tokenizer else word_pattern()
@@ -25,7 +27,7 @@ def open_corpus(
     cached = OUT / "corpora" / f"{contents.hexdigest()[:16]}-{vocab}.pt"
     # A run's own merges may not be those that these files give, so other runs must not find them.
     if tokenizer and not (cached.exists() and merges_in(cached) == tokenizer.merges):
-        cached = cached.with_stem(f"{cached.stem}-{runs.digest(tokenizer.merges)}")
+        cached = cached.with_stem(f"{cached.stem}-{disk.digest(tokenizer.merges)}")
     report: list[str] = []
 
     def make() -> dict[str, Any]:
@@ -35,7 +37,7 @@ def open_corpus(
         found = {"merges": corpus.tokenizer.merges, "stream": corpus.stream}
         return found | {"identity": corpus.identity, "report": report}
 
-    saved = runs.cached_file(cached, "corpus", make, mmap=True)
+    saved = disk.cached_file(cached, "corpus", make, mmap=True)
     if saved["report"] != report:
         say("\n".join([f"{path} was read and tokenised earlier", *saved["report"]]))
     return train.Corpus(BPE(saved["merges"], words), saved["stream"], saved["identity"])
@@ -43,6 +45,6 @@ def open_corpus(
 
 def merges_in(cached: Path) -> list | None:
     try:
-        return runs.load_file(cached, "corpus", mmap=True)["merges"]
-    except runs.InputError:
+        return disk.load_file(cached, "corpus", mmap=True)["merges"]
+    except console.InputError:
         return None

@@ -4,20 +4,22 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
-import runs
+import disk
 import train
+from console import InputError
+from disk import Records
 from nanorudder.files import tables
-from runs import InputError, Records
 
 WORDS = r" ?[^\W\d]{1,40}|\d| ?[^\s\w]{1,40}|\n {0,40}|\s"  # a combining mark ended a word
 
 
 def load_saved(folder: Path) -> dict[str, Any]:
     """The contents of a run.pt of any format, as today's has them."""
-    saved = runs.load_file(folder / "run.pt", "run")
+    saved = disk.load_file(folder / "run.pt", "run")
     training = saved["training"]
     in_training = [training["weights"], training["average"]] if training else []
     if saved["format"] == 1:
@@ -48,7 +50,7 @@ def first_corpus(path: Path) -> list[str]:
     """Format 1 dropped blank lines, and took any file but JSON Lines as one document."""
 
     def without_blank_lines(text: str) -> str:
-        return "\n".join(line.rstrip() for line in runs.composed(text).split("\n") if line.strip())
+        return "\n".join(line.rstrip() for line in disk.composed(text).split("\n") if line.strip())
 
     documents: list[str] = []
     try:
@@ -66,7 +68,7 @@ def second_table(path: Path, text: str, key: str) -> Records:
     """Format 2 skipped a .csv file without commas, and a .tsv file without tabs."""
     found = tables.header_of(text, key)
     if found and set(found.groups()) - {"", "," if path.suffix.lower() == ".csv" else "\t"}:
-        raise runs.OtherContents(f"{path}, as this run always has")
+        raise disk.OtherContents(f"{path}, as this run always has")
     return tables.table_records(path, text, key)
 
 
@@ -75,6 +77,6 @@ def read_corpus(path: Path, reader: int, tell: Callable[[str], object]) -> list[
     if reader == 1:
         return first_corpus(path)
     if reader == 2:
-        formats = tables.FORMATS | dict.fromkeys(tables.TABLES, second_table)
-        return train.read_corpus(path, formats, tell, marker=None)
-    return train.read_corpus(path, tables.FORMATS, tell)
+        with patch.dict(disk.READERS, dict.fromkeys(tables.TABLES, second_table)):
+            return train.read_corpus(path, tell, marker=None)
+    return train.read_corpus(path, tell)

@@ -5,15 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import runs
-from nanorudder.files.tables import FORMATS, TABLES
-from runs import InputError, parse_json
+import console
+import disk
+from console import InputError
+from disk import parse_json
+from nanorudder.files.tables import TABLES
 
 LIMITS = ("require", "end_with", "match", "schema")  # the fields that may go with a prompt
 
 
 def read_lines(path: Path) -> list[str]:
-    return [runs.tidy(line) for _, line in runs.placed_lines(path, runs.read_text(path))]
+    return [disk.tidy(line) for _, line in disk.placed_lines(path, disk.read_text(path))]
 
 
 def words_in(cell: str, place: str) -> Any:
@@ -24,13 +26,13 @@ def words_in(cell: str, place: str) -> Any:
     return parse_json(cell if '"' in cell else cell.replace("'", '"'), place)
 
 
-def read_prompts(path: Path, tell: Callable[[str], object] = runs.say) -> list[Any]:
+def read_prompts(path: Path, tell: Callable[[str], object] = console.say) -> list[Any]:
     """Strings; or records with `prompt` or `messages`, and any of LIMITS."""
-    if path.suffix.lower() not in FORMATS:
+    if path.suffix.lower() not in disk.READERS:
         return read_lines(path)
     prompts = []
     unused = set()
-    for place, record in runs.read_records(path, FORMATS, key="prompt"):
+    for place, record in disk.read_records(path, key="prompt"):
         if path.suffix.lower() in TABLES:
             record = {name: cell.strip() for name, cell in record.items() if name or cell}
             for name, parse in (("require", words_in), ("schema", parse_json)):
@@ -40,7 +42,7 @@ def read_prompts(path: Path, tell: Callable[[str], object] = runs.say) -> list[A
         if record.get("prompt") is None and isinstance(record.get("messages"), list):
             prompt["messages"] = record["messages"]
         else:
-            prompt["prompt"] = runs.composed(runs.string_in(record, "prompt", place))
+            prompt["prompt"] = disk.composed(disk.string_in(record, "prompt", place))
         prompts.append(prompt)
         unused |= record.keys() - {"prompt", *LIMITS, *prompt}
     if not prompts:

@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-import runs
-from runs import Formats, InputError, OtherContents, Records
+import disk
+from console import InputError
+from disk import OtherContents, Records
 
 TABLES = (".csv", ".tsv")
 Rows = list[tuple[str, list[str]]]  # each with its place
@@ -55,13 +56,13 @@ def table_records(path: Path, text: str, key: str) -> Records:
 def json_records(path: Path, text: str, key: str) -> Records:
     """The items of an array, or a single value. JSON Lines is often given this suffix too."""
     if re.match(r".*[}\]]\s*\n\s*[{\[]", text.lstrip()):
-        yield from runs.json_lines(path, text, key)
+        yield from disk.json_lines(path, text, key)
         return
-    value = runs.parse_json(text, path)
-    items = value if isinstance(value, list) and not runs.is_chat(value, key) else [value]
+    value = disk.parse_json(text, path)
+    items = value if isinstance(value, list) and not disk.is_chat(value, key) else [value]
     for n, item in enumerate(items, 1):
         place = f"{path}, item {n}"
-        yield place, runs.as_record(item, key, place)
+        yield place, disk.as_record(item, key, place)
 
 
-FORMATS: Formats = runs.FORMATS | {".json": json_records} | dict.fromkeys(TABLES, table_records)
+READERS = {".json": json_records} | dict.fromkeys(TABLES, table_records)

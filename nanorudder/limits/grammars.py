@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import runs
+import console
+import disk
 from bpe import Tokenizer, pieces_of
+from console import InputError
 from nanorudder.limits.spelling import fragment
 from nanorudder.models.hub import require
-from runs import InputError
 
 # One space after a comma or a colon, and no other, so that white space cannot use the tokens up.
 LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
@@ -101,7 +102,7 @@ def grammar_of(match: Any, schema: Any) -> Grammar:
     import llguidance
 
     if isinstance(match, str) and schema is None:
-        grammar = Grammar(regex=runs.composed(match))
+        grammar = Grammar(regex=disk.composed(match))
     elif isinstance(schema, dict) and match is None:
         grammar = Grammar(schema=unwrapped(schema))
     else:
@@ -147,7 +148,7 @@ def vocabulary(tokenizer: Tokenizer) -> Any:
 def uninterrupted() -> Iterator[None]:
     """Ctrl-C waits. llguidance calls back into Python, and panics on an exception there."""
     noted: list[int] = []
-    with runs.on_interrupts(lambda kind, _: noted.append(kind)):
+    with console.on_interrupts(lambda kind, _: noted.append(kind)):
         yield
     if noted:
         signal.raise_signal(noted[0])

@@ -14,11 +14,11 @@ from functools import cached_property
 
 from torch import Tensor
 
+from console import InputError
 from nanorudder.limits import words
 from nanorudder.limits.completions import GAPS, TIGHT_GAPS, Requirements
 from nanorudder.limits.layer import Layer, after_all
 from nanorudder.limits.spelling import Spelled, fragment, in_the_middle, spelled
-from runs import InputError
 
 ENDING_TOKENS = 3  # an ending closes the text once no more than this many tokens are left,
 LAST_PART = 0.3  # or this share of them, if it is a sentence

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from console import InputError, check_memory, seeded
 from nanorudder.speed.cache import CachedPrefixes
-from runs import InputError, check_memory, seeded
 from wm import Config, WorldModel
 
 

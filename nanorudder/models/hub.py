@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from bpe import Tokenizer
+from console import InputError
+from disk import DATA, parse_json, read_text
 from nanorudder.files.prompts import read_lines
-from runs import DATA, InputError, parse_json, read_text
 
 SMALL_FILES = ["config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json"]
 SMALL_FILES += ["chat_template.jinja", "adapter_config.json"]

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+import console
 import runs
 from bpe import BPE, Tokenizer
+from console import InputError
 from nanorudder.files.old_formats import load_saved
 from nanorudder.models import hub, pretrained
 from nanorudder.models.adapter import Adapter, BorrowedPrefixes
@@ -16,7 +18,7 @@ from nanorudder.models.tokenizer import PretrainedTokenizer
 from nanorudder.research.variants import Variant, VariantPrefixes, build
 from nanorudder.speed import packing
 from nanorudder.speed.cache import CachedPrefixes
-from runs import InputError, Run
+from runs import Run
 from wm import Config, Prefixes, WorldModel
 
 
@@ -36,10 +38,10 @@ def load_run(folder: str | Path, device: str = "cpu", dtype: str = "float32") ->
     origin = saved["origin"]
     config = Config(**saved["config"])
     tokenizer: Tokenizer
-    with runs.seeded(0):  # a new module draws its first weights at random
+    with console.seeded(0):  # a new module draws its first weights at random
         if "name" in origin:
             source = hub.locate_again(origin, folder)
-            encoder = pretrained.open_encoder(source, runs.number_format(dtype, device), device)
+            encoder = pretrained.open_encoder(source, console.number_format(dtype, device), device)
             if encoder.config != config:
                 now = f"{origin['name']} is now"
                 raise InputError(f"{folder} was fitted on another model than {now}")

@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from console import InputError, check_memory
 from nanorudder.models.adapter import Adapter, load_adapter
 from nanorudder.models.hub import read_json, require, weight_files
 from nanorudder.speed import packing
-from runs import InputError, check_memory
 from wm import Config, Encoder
 
 # What transformers takes for a key that config.json leaves out.

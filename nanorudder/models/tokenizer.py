@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from bpe import Message
+from console import InputError, say
+from disk import read_text
 from nanorudder.models.hub import read_json, require
-from runs import InputError, read_text, say
 
 DEFAULT_END = {"llama": 2, "mistral": 2, "gpt2": 50256}  # for a config that leaves it out
 # A byte-level tokenizer names each byte by a printable character, and most bytes by their own.

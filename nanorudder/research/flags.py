@@ -4,8 +4,8 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
+from console import InputError, Parser, number
 from nanorudder.research.parts import CHUNK, Parts
-from runs import InputError, Parser, number
 
 # Each preset is the flags that it stands for.
 PRESETS = {

@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import torch
 
+from console import InputError
 from costs import Cost
 from nanorudder.research.parts import RudderEncoder
 from plan import slope
-from runs import InputError, Run
+from runs import Run
 
 GAIN = 2  # times a heading's size in training: more steers harder, and reads worse
 

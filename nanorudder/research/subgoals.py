@@ -15,11 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from console import InputError
 from costs import Cost
 from nanorudder.research.parts import MACRO
 from nanorudder.research.variants import Variant
 from plan import Drafts, Planner, slope
-from runs import InputError, Run
+from runs import Run
 
 WEIGHT = 2.0  # of the term, as a task's is without a hint
 LENGTH = 2 * MACRO**0.5  # twice the usual: a new subject is an unusual macro-action

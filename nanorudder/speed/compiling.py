@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from console import InputError
 from nanorudder.speed.cache import attend
 from nanorudder.speed.packing import Packed
-from runs import InputError
 from wm import Encoder
 
 

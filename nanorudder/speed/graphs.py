@@ -13,7 +13,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from runs import say
+from console import say
 from wm import Encoder
 
 Pass = Callable[..., Tensor]

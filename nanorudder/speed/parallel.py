@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from runs import InputError
+from console import InputError
 from wm import sigreg
 
 

@@ -3,7 +3,8 @@
 import csv
 from pathlib import Path
 
-import runs
+import console
+import disk
 from train import LOGGED
 
 PANELS = {
@@ -16,7 +17,7 @@ def draw(folder: Path) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        runs.say(f"the losses are in {folder / 'log.csv'}; with matplotlib they are drawn too")
+        console.say(f"the losses are in {folder / 'log.csv'}; with matplotlib they are drawn too")
         return
 
     with (folder / "log.csv").open(newline="") as file:
@@ -30,6 +31,6 @@ def draw(folder: Path) -> None:
         axes.set(title=title, xlabel="step", yscale="log")
         axes.grid(alpha=0.3)
         axes.legend()
-    with runs.replacing(folder / "curves.png") as picture:
+    with disk.replacing(folder / "curves.png") as picture:
         figure.savefig(picture)
-    runs.say(f"the losses are in {folder / 'log.csv'}, and drawn in {folder / 'curves.png'}")
+    console.say(f"the losses are in {folder / 'log.csv'}, and drawn in {folder / 'curves.png'}")

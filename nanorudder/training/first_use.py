@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+import console
 import runs
 import train
+from console import say
 from nanorudder.models.loading import load_run
 from nanorudder.training.folders import fitted_run
 from nanorudder.training.setup import FullSetup
-from runs import Run, say
+from runs import Run
 
 
 def make_run(flags: list[str]) -> Path:
@@ -19,7 +21,7 @@ def open_run(
     run: str | None = None, model: str | None = None, device: str = "cpu", dtype: str = "auto"
 ) -> Run:
     """The run in folder `run`, or of pretrained `model`, or the latest; made first if need be."""
-    runs.number_format(dtype, device)  # refuses an unknown one
+    console.number_format(dtype, device)  # refuses an unknown one
     folder = Path(run) if run else fitted_run(str(model)) if model else runs.latest_run()
     if folder is None and model:
         say(f"first use of {model}: this takes a few minutes, once")

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout  # which comes with torch
 
-import runs
+import disk
+from console import InputError
 from nanorudder.models.hub import fingerprint
 from nanorudder.speed.parallel import rank
-from runs import OUT, InputError
+from runs import OUT
 from train import folders_for
 
 
@@ -20,7 +21,7 @@ def model_folder(name: str) -> Path:
     """Where the first run of a pretrained model goes. Refits add -2, -3 and so on."""
     if os.path.isdir(name):  # two local models may share a name, and one may be saved again
         files = sorted(Path(name).resolve().glob("*.safetensors"))
-        stamp = runs.digest([(str(file), file.stat().st_mtime_ns) for file in files])
+        stamp = disk.digest([(str(file), file.stat().st_mtime_ns) for file in files])
         return OUT / f"{Path(name).resolve().name}-{stamp}"
     return OUT / name.replace("/", "--")
 
@@ -33,7 +34,7 @@ def fitted_run(name: str) -> Path | None:
     numbers = sorted(filter(str.isdecimal, refits), key=int, reverse=True)
     for folder in [*(refits[number] for number in numbers), first]:
         if os.path.exists(folder / "run.pt"):
-            origin = runs.load_file(folder / "run.pt", "run", mmap=True)["origin"]
+            origin = disk.load_file(folder / "run.pt", "run", mmap=True)["origin"]
             if os.path.isdir(name):
                 if origin.get("fingerprint") in (None, fingerprint(Path(name))):
                     return folder
@@ -49,7 +50,7 @@ def claimed(args: argparse.Namespace) -> Iterator[Path]:
         yield next(folders_for(args)) if args.resume else OUT
         return
     for folder in folders_for(args):
-        runs.check_writable(folder / "run.pt")
+        disk.check_writable(folder / "run.pt")
         lock = FileLock(folder / ".lock")
         try:
             lock.acquire(timeout=0)
@@ -57,7 +58,7 @@ def claimed(args: argparse.Namespace) -> Iterator[Path]:
             continue
         try:
             if args.resume or not (folder / "run.pt").exists():  # another may have just finished
-                runs.sweep(folder, seconds=0)
+                disk.sweep(folder, seconds=0)
                 yield folder
                 return
         finally:

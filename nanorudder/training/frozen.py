@@ -7,14 +7,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+import console
 import runs
 import train
 from bpe import Tokenizer
-from nanorudder.files.tables import FORMATS
+from console import say
 from nanorudder.models import hub, pretrained
 from nanorudder.models.loading import prefixes_for
 from nanorudder.models.tokenizer import PretrainedTokenizer
-from runs import Run, say
+from runs import Run
 from wm import WorldModel, sample
 
 STATES = 40960  # half as many in float32 on a CPU, where each takes twice as long
@@ -45,18 +46,20 @@ def gather_states(
     """
     window = min(WINDOW, model.config.context - max(map(len, starts)))
     count = max(3, args.states // window)
-    runs.check_memory(12 * args.states * model.config.width, f"--states {args.states}", args.device)
+    console.check_memory(
+        12 * args.states * model.config.width, f"--states {args.states}", args.device
+    )
     corpus = train.corpus_path(args)
-    stream = train.token_stream(train.read_corpus(corpus, FORMATS, say), tokenizer)
+    stream = train.token_stream(train.read_corpus(corpus, say), tokenizer)
     train.split(stream, window, corpus)  # refuses a corpus that is too small
     read = train.spread_windows(stream, window, count if args.data else count // 3).to(args.device)
     chunks = torch.cat((read.new_tensor(starts[:1]).expand(len(read), -1), read), 1).split(16)
     tokens = [read]
-    h = [model.encoder(c)[:, -window:] for c in runs.progress(chunks, len(chunks), "reading")]
+    h = [model.encoder(c)[:, -window:] for c in console.progress(chunks, len(chunks), "reading")]
 
     batch = max(8, 2**16 // model.config.width)  # a wide model's cache is large
     firsts = range(len(read), 0 if args.data else count, batch)
-    for first in runs.progress(firsts, len(firsts), "sampling"):
+    for first in console.progress(firsts, len(firsts), "sampling"):
         prompts = [starts[i % len(starts)] for i in range(first, min(first + batch, count))]
         written, states = sample(prefixes_for(model)(model, prompts), window, args.seed + first)
         tokens.append(written)
@@ -68,11 +71,11 @@ def gather_states(
 def fit_pretrained(args: argparse.Namespace, folder: Path) -> Run:
     source = hub.locate(args.model)
     tokenizer = PretrainedTokenizer(source)
-    dtype = runs.number_format(args.dtype, args.device)
-    with runs.seeded(args.seed):
+    dtype = console.number_format(args.dtype, args.device)
+    with console.seeded(args.seed):
         encoder = pretrained.open_encoder(source, dtype, args.device)
     say(f"{folder}: fitting a world model on {args.model}, on {args.device}")
-    with runs.seeded(args.seed, args.device):
+    with console.seeded(args.seed, args.device):
         width = encoder.config.width
         model = WorldModel(encoder, max(width, min(2 * width, WIDEST))).to(args.device)
         args.states = affordable_states(model, args)

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import runs
+import console
 import train
 from bpe import BPE
+from console import InputError, Parser
 from nanorudder.files.corpora import open_corpus
 from nanorudder.files.old_formats import load_saved
 from nanorudder.research import flags as research
 from nanorudder.research.variants import Variant, build
 from nanorudder.speed import parallel
 from nanorudder.training import curves, folders, frozen
-from runs import InputError, Parser, Run
+from runs import Run
 from wm import Config, WorldModel
 
 FROM_SCRATCH = ("wm", "sigreg_z", "layers", "width", "context", "vocab", "batch", "lr")
@@ -26,15 +27,15 @@ FROM_SCRATCH = ("wm", "sigreg_z", "layers", "width", "context", "vocab", "batch"
 
 class FullSetup(train.Setup):
     def parse(self, parser: Parser, argv: list[str]) -> argparse.Namespace:
-        count = runs.number(int, 1, 1e7)
+        count = console.number(int, 1, 1e7)
         states = "with --model: tokens to fit on"
         parser.add_argument("--states", type=count, default=frozen.STATES, help=states)
         args = research.parse(parser, argv)
         if args.model:
             args.name = folders.model_folder(args.model).name
-            runs.name_unused(args, FROM_SCRATCH, "with --model")
+            console.name_unused(args, FROM_SCRATCH, "with --model")
         elif not args.resume:
-            runs.name_unused(args, ["states"], "without --model")
+            console.name_unused(args, ["states"], "without --model")
         return args
 
     @contextmanager

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from typing import Any
 
 from bpe import Message, Tokenizer
-from runs import InputError
+from console import InputError
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+import console
 import plan
-import runs
+from console import InputError, say
 from nanorudder.limits.bans import Ban
 from nanorudder.limits.layer import find
 from nanorudder.writing import chat, prompts
@@ -22,7 +23,6 @@ from nanorudder.writing.passes import Progress, Writer, first_settings, steering
 from nanorudder.writing.requests import Prompts, Request, check_against, limit_of, requests_of
 from nanorudder.writing.scope import scoped
 from plan import Planner
-from runs import InputError, say
 
 BATCH = 64  # drafts written at once: more is faster, and takes more memory
 BATCH_TOKENS = 20_000  # in their cache together
@@ -113,7 +113,7 @@ def write(
     parts = list(batches(planner, jobs))
     every = itertools.chain.from_iterable(write_batch(writer, part) for part in parts)
     tokens = sum(part[0].request.tokens for part in parts)
-    yield from every if quiet else runs.progress(every, tokens, "writing")
+    yield from every if quiet else console.progress(every, tokens, "writing")
     if warns:
         warn_of_faults(jobs)
     warn_of_failed_tasks(planner, jobs)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import runs
+import console
 from nanorudder.limits.layer import Layer
 from nanorudder.writing.alarms import RING, Figures
 from nanorudder.writing.requests import Request
@@ -135,7 +135,7 @@ def figures_along(planner: Planner, moments: tuple[Moment, ...]) -> list[dict[st
     predicted = z[:-1]
     if planner.imagined:
         tokens = torch.tensor([[0, *(moment.token for moment in moments)]], device=run.device)
-        with runs.seeded(0, run.device):  # a variant's predictor may draw noise
+        with console.seeded(0, run.device):  # a variant's predictor may draw noise
             predicted = next(run.model.rollouts(z[None], tokens, run.tokenizer.eos, 1))[0][0]
 
     def cost(states: Tensor) -> list[float]:

@@ -15,14 +15,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import console
 import plan
-import runs
+from console import InputError, several
 from costs import Cost, learned
-from nanorudder.files.tables import FORMATS
+from disk import DATA
 from nanorudder.models.adapter import Adapter, BorrowedPrefixes
 from nanorudder.models.tokenizer import BorrowedTokenizer
 from plan import GAMMA, NEVER, RATE, RECENT, Planner
-from runs import DATA, InputError, Run, several
+from runs import Run
 from train import read_corpus, spread_windows, take_background, token_stream
 from wm import Prefixes, WorldModel, sample
 
@@ -36,7 +37,7 @@ def run_in_memory(borrowed: Any, its_tokenizer: Any) -> Run:
     encoder.check()
     tokenizer = BorrowedTokenizer(its_tokenizer, borrowed)
     device = encoder.embedding.device
-    with runs.seeded(0):
+    with console.seeded(0):
         model = WorldModel(encoder)
     model.state.requires_grad_(False).to(device)
     start = tokenizer.start or [tokenizer.eos]
@@ -120,13 +121,12 @@ def logits_processor(
     gamma: float = GAMMA,
 ) -> Processor:
     """Each task or guardrail is a list of sentences, a sentence file's name, or a Cost."""
-    runs.checked("gamma", gamma)
+    console.checked("gamma", gamma)
     was_training = model.training
     try:
         run = run_in_memory(model.eval(), tokenizer)
-        learn = partial(learned, run, formats=FORMATS)
         wanted, forbidden = (
-            [each if isinstance(each, Cost) else learn(each) for each in several(costs)]
+            [each if isinstance(each, Cost) else learned(run, each) for each in several(costs)]
             for costs in (tasks, guards)
         )
     finally:

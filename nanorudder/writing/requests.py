@@ -11,6 +11,8 @@ import torch
 
 import plan
 from bpe import Message
+from console import InputError, checked, say, several
+from disk import composed, is_chat
 from nanorudder.files.prompts import LIMITS
 from nanorudder.limits.bans import Ban, compiled
 from nanorudder.limits.grammars import Grammar, grammar_of
@@ -21,7 +23,7 @@ from nanorudder.limits.spelling import Spelled
 from nanorudder.limits.stops import Stops
 from nanorudder.limits.words import Group
 from nanorudder.writing import chat as chats
-from runs import InputError, Run, checked, composed, is_chat, say, several
+from runs import Run
 
 PATTERN_TOKENS = 512  # by default; a match ends by itself
 Prompts = str | dict[str, Any] | Sequence[Any]

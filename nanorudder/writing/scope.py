@@ -13,13 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import runs
-from costs import read_examples
-from nanorudder.files.tables import FORMATS
+import console
+from console import InputError
+from disk import DATA, read_examples
 from nanorudder.models import hub
 from nanorudder.writing.alarms import RING
 from nanorudder.writing.requests import Request
-from runs import DATA, InputError
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 FEWEST = 10  # examples, from which a threshold can be told
@@ -35,7 +34,7 @@ def encoder() -> tuple[Any, Any]:
     import transformers
 
     folder = hub.locate(ENCODER)
-    with runs.seeded(0):
+    with console.seeded(0):
         model = transformers.AutoModel.from_pretrained(folder).float().eval()
     return transformers.AutoTokenizer.from_pretrained(folder), model
 
@@ -103,7 +102,7 @@ def open_scope(only: Any) -> Scope:
     """From a sentence file, or a list of its lines."""
     if isinstance(only, Scope):
         return only
-    examples, refused = read_examples(only, FORMATS)
+    examples, refused = read_examples(only)
     if len(examples) < FEWEST:
         raise InputError(
             f"--only needs {FEWEST} different messages or more, and has {len(examples)}"

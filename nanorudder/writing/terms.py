@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import plan
+from console import InputError, several
 from costs import Cost, above_floor
 from nanorudder.limits.bans import Ban
 from nanorudder.limits.layer import find
@@ -27,7 +28,7 @@ from nanorudder.limits.words import ends_sentence
 from nanorudder.speed.speculation import shortlist
 from nanorudder.writing.requests import Request
 from plan import Drafts, Planner, Settings, Term
-from runs import InputError, Run, several
+from runs import Run
 
 SUBJECT = 0.6  # weight of keeping to the prompt's subject: more keeps it, and repeats the prompt
 LATEST = 48  # tokens of a prompt that give its subject
