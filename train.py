@@ -50,7 +50,7 @@ from wm import Config, Encoder, WorldModel, effective_rank, sigreg, surprise
 STEPS = 500
 ROLLOUT = 2  # steps that the predictor is trained to take without seeing a real state
 SHARE = 0.3  # of the world model's gradient that reaches the encoder: all of it empties the states
-SIGREG_WEIGHT = 0.02  # lambda: more makes z more Gaussian, and raises perplexity
+SIGREG_WEIGHT = 10.0  # lambda: more makes z more Gaussian, and raises perplexity
 SPARSE = 4  # the KL and SIGReg are slow, so they see one position in so many
 WARMUP_STEPS = 30
 # The learning rate never decays; the saved model is a moving average of the weights instead. No
@@ -210,11 +210,9 @@ def joint_loss(
         losses["error"] = args.wm * error
         losses["kl"] = args.wm * kl
     if args.wm and args.sigreg_z:
-        some = z[:, SPARSE // 2 :: SPARSE].flatten(0, 1)
+        some = setup.gathered(z[:, SPARSE // 2 :: SPARSE].flatten(0, 1))
         # The mean is left free: through it the token head knows the common tokens.
-        centred = some - setup.pool(some.mean(0))
-        spread = setup.processes * sigreg(centred, pool=setup.pool)
-        losses["sigreg"] = args.wm * SIGREG_WEIGHT * spread
+        losses["sigreg"] = args.wm * SIGREG_WEIGHT * sigreg(some - some.mean(0))
     return losses | setup.added_loss(model, tokens, h, args)
 
 
@@ -451,7 +449,7 @@ def evaluate(
         "state_variance": states.var(0).mean().item(),
         "effective_rank": effective_rank(states),
         "encoder_rank": effective_rank(h.flatten(0, 1)),
-        "sigreg": sigreg(some, 256).item(),
+        "sigreg": len(some) * sigreg(some, 256).item(),
     }
 
 
@@ -696,6 +694,10 @@ class Setup:
 
     def pool(self, x: Tensor) -> Tensor:
         """The mean over the processes."""
+        return x
+
+    def gathered(self, x: Tensor) -> Tensor:
+        """The rows of all the processes."""
         return x
 
     def share_gradients(self, parts: list[nn.Module]) -> None:

@@ -54,8 +54,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Each token (B, heads, T, head_width) sees itself and those before it."""
-    with torch.autocast("cpu", enabled=False):  # there the gradient is far faster in float32
-        q, k, v = (x.float() if q.is_cpu else x for x in (q, k, v))
+    # Only CUDA does this in half precision. A CPU's gradient is far faster in float32, and on
+    # Apple's GPUs half precision is reported to read later tokens (PyTorch issue 195910).
+    with torch.autocast("mps" if q.is_mps else "cpu", enabled=False):
+        q, k, v = (x if q.is_cuda else x.float() for x in (q, k, v))
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
 
@@ -234,24 +236,20 @@ def surprise(predicted: Tensor, real: Tensor) -> Tensor:
     return 1 - F.cosine_similarity(predicted, real, dim=-1)
 
 
-def sigreg(
-    z: Tensor, directions: int = 32, pool: Callable[[Tensor], Tensor] = torch.clone
-) -> Tensor:
+def sigreg(z: Tensor, directions: int = 32) -> Tensor:
     """How far N states (N, ..., C) are from a standard Gaussian (SIGReg).
 
     A predictor's error is smallest when all states are the same; this term forbids that. Along
-    random directions, it compares the states' characteristic function with the Gaussian's.
-    Gaussian states score about 1.05, and all-zero ones about 0.40 N. Several processes count as
-    one batch if `pool` averages over them.
+    random directions, it compares the states' characteristic function with the Gaussian's (the
+    Epps-Pulley test). All-zero states score 0.40, and Gaussian ones about 1 / N. The paper
+    multiplies this by N, which would make its weight in the loss grow with the batch.
     """
-    axes = F.normalize(pool(torch.randn(z.size(-1), directions, device=z.device)), dim=0)
+    axes = F.normalize(torch.randn(z.size(-1), directions, device=z.device), dim=0)
     t = torch.linspace(0, 3, 17, device=z.device)
     gaussian = torch.exp(-t.square() / 2)
     angles = (z @ axes)[..., None] * t  # (N, ..., directions, knots)
-    real, imaginary = pool(angles.cos().mean(0)), pool(angles.sin().mean(0))
-    gap = (real - gaussian).square() + imaginary.square()
-    integral = 2 * torch.trapezoid(gap * gaussian, t)  # doubled for negative t
-    return len(z) * integral.mean()
+    gap = (angles.cos().mean(0) - gaussian).square() + angles.sin().mean(0).square()
+    return 2 * torch.trapezoid(gap * gaussian, t).mean()  # doubled for negative t
 
 
 def effective_rank(z: Tensor) -> float:

@@ -79,9 +79,15 @@ def test_a_text_that_fills_the_context_keeps_its_newer_half(encoder, read):
 
 def test_sigreg_tells_gaussian_from_collapsed_states():
     torch.manual_seed(0)
-    assert sigreg(torch.randn(256, 16, 32)) == pytest.approx(1.05, abs=0.2)
-    assert sigreg(torch.zeros(256, 16, 32)) == pytest.approx(0.40 * 256, rel=0.02)
-    assert sigreg(torch.randn(256, 16, 1).expand(-1, -1, 32)) > 10
+    assert sigreg(torch.randn(256, 16, 32)) == pytest.approx(1.05 / 256, rel=0.2)
+    assert sigreg(torch.zeros(256, 16, 32)) == pytest.approx(0.40, rel=0.02)
+    assert sigreg(torch.randn(256, 16, 1).expand(-1, -1, 32)) > 10 / 256
+
+
+def test_sigreg_does_not_grow_with_the_number_of_states():
+    torch.manual_seed(0)
+    narrow = 0.5 * torch.randn(4096, 32)
+    assert sigreg(narrow) == pytest.approx(sigreg(narrow[:256]).item(), rel=0.15)
 
 
 def test_effective_rank_shows_collapse():

@@ -10,7 +10,7 @@ import torch
 
 import train
 from nanorudder.speed import parallel
-from nanorudder.speed.parallel import shared_sigreg as sigreg
+from wm import sigreg
 
 AXES = torch.linspace(-1, 1, 8 * 32).view(8, 32).mul(40).sin()
 
@@ -20,7 +20,7 @@ def sigreg_and_gradient(rows):
     torch.manual_seed(0)
     z, layer = torch.rand(12, 3, 8), torch.nn.Linear(8, 8)
     randn, torch.randn = torch.randn, lambda *shape, **options: AXES
-    value = sigreg(layer(z[rows]))
+    value = sigreg(parallel.gathered(layer(z[rows])))
     torch.randn = randn
     value.backward()
     parallel.share_gradients([layer])
@@ -35,7 +35,6 @@ def in_each_process():
         found["weights"] = training.model.state_dict()
         found["windows"] = training.batch_at(1)[0]
         found["sigreg"] = sigreg_and_gradient(slice(parallel.rank(), None, 2))
-        found["fresh directions"] = sigreg(torch.rand(6, 3, 8) + parallel.rank())
 
     train.Training.steps = watched
     train.main()
@@ -61,7 +60,6 @@ def test_two_processes_keep_identical_weights_and_share_one_sigreg(corpus):
     first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     assert len(first["windows"]) == 2 and not torch.equal(first["windows"], second["windows"])
-    assert first["fresh directions"] == second["fresh directions"]
     torch.testing.assert_close(first["sigreg"], sigreg_and_gradient(slice(None)))
 
 

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanorudder.speed.parallel import mean_across, shared_sigreg
-from wm import Attend, Block, Config, Encoder, Predictor, effective_rank, surprise, whitener
+from nanorudder.speed.parallel import gathered, mean_across
+from wm import Attend, Block, Config, Encoder, Predictor, effective_rank, sigreg, surprise, whitener
 
 CHUNK = 8  # tokens in one step of level 2
 MACRO = 8  # width of a macro-action: wider predicts better, and is harder to search
@@ -23,7 +23,7 @@ DECAYS = (0.7, 0.9, 0.98)  # for each token that passes, one for each slot of th
 FORGET = 0.25  # share of training texts whose memory is empty, as it is after a short prompt
 HEADING = 0.1  # its size in training; a larger one drowns the embeddings
 PROTOTYPES = 256
-SIGREG_WEIGHT = 0.09  # on level 2, which has few states in a batch
+SIGREG_WEIGHT = 2.9  # on level 2, which has few states in a batch
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Level2(nn.Module):
         error = F.mse_loss(self(s[:, :-1], macro[:, 1:]), target[:, 1:])
         error = error + F.mse_loss(self.readout(s if parts.anchor else s.detach()), means.detach())
         # Gaussian macro-actions can be searched without a model of which ones are likely.
-        spread = shared_sigreg(macro) + (shared_sigreg(s) if parts.sigreg_s else 0)
+        spread = sigreg(gathered(macro)) + (sigreg(gathered(s)) if parts.sigreg_s else 0)
         return error + SIGREG_WEIGHT * spread
 
     def figures(self, z: Tensor, actions: Tensor) -> dict[str, float]:

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from console import InputError
-from wm import sigreg
 
 
 def joined() -> bool:
@@ -67,14 +66,18 @@ def share_gradients(parts: list[nn.Module]) -> None:
 
 
 def mean_across(x: Tensor) -> Tensor:
-    """The mean over the processes. Its gradient is right once they have averaged theirs."""
+    """The mean over the processes, without a gradient."""
+    total = x.detach().clone()
+    if joined():
+        dist.all_reduce(total)
+    return total / processes()
+
+
+def gathered(x: Tensor) -> Tensor:
+    """The rows of all the processes. The gradient is right once they have averaged theirs."""
     if not joined():
         return x
-    total = x.detach().clone()
-    dist.all_reduce(total)
-    return total / processes() + (x - x.detach())
-
-
-def shared_sigreg(z: Tensor) -> Tensor:
-    """SIGReg of the states of all the processes together."""
-    return processes() * sigreg(z, pool=mean_across)
+    rows = [x.new_empty(x.shape) for _ in range(processes())]
+    dist.all_gather(rows, x.detach().contiguous())
+    rows[rank()] = x.detach() + processes() * (x - x.detach())
+    return torch.cat(rows)

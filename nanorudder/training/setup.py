@@ -71,6 +71,9 @@ class FullSetup(train.Setup):
     def pool(self, x: Tensor) -> Tensor:
         return parallel.mean_across(x)
 
+    def gathered(self, x: Tensor) -> Tensor:
+        return parallel.gathered(x)
+
     def share_gradients(self, parts: list[nn.Module]) -> None:
         parallel.share_gradients(parts)
 
