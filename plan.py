@@ -139,27 +139,17 @@ TERMS: list[Term] = [task, guardrail, implausibility, echo]
 DRAFT_TERMS: list[DraftTerm] = [residual]
 
 
-def token_energy(
-    planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor
-) -> dict[str, Tensor]:
-    """Each term (R, K) of some next tokens, by its name."""
-    terms: dict[str, Tensor] = {}
-    for term in planner.terms:
-        terms[term.__name__] = terms.get(term.__name__, 0) + term(planner, drafts, tokens, states)
-    return terms
+def token_energy(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
+    """(terms, R, K): what each of the planner's terms charges for some next tokens."""
+    costs = [term(planner, drafts, tokens, states) for term in planner.terms]
+    return torch.stack([cost.expand(tokens.shape).float() for cost in costs])
 
 
-def draft_energy(planner: "Planner", drafts: "Drafts") -> dict[str, Tensor]:
-    """Each term (R,) of E. Drafts are compared by their means, or the shortest would win."""
+def draft_energy(planner: "Planner", drafts: "Drafts") -> Tensor:
+    """(terms, R): each term of E. Drafts are compared by their means, or the shortest would win."""
     lengths = drafts.z.new_tensor([max(1, len(tokens)) for tokens in drafts.tokens])
-    terms = {name: paid / lengths for name, paid in drafts.paid.items()}
-    for term in planner.draft_terms:
-        terms[term.__name__] = terms.get(term.__name__, 0) + term(planner, drafts)
-    return terms
-
-
-def total(terms: dict[str, Tensor]) -> Tensor:
-    return torch.stack(torch.broadcast_tensors(*terms.values())).sum(0)
+    whole = [term(planner, drafts) for term in planner.draft_terms]
+    return torch.stack([*(drafts.paid / lengths), *whole])
 
 
 # ---------------------------------------------------------------------------------------------
@@ -200,9 +190,8 @@ class Planner:
     @property
     def has_aim(self) -> bool:
         """Whether there is something to reach: a task, or a term that someone has added."""
-        names = {term.__name__ for term in (*self.terms, *self.draft_terms)}
-        usual = {term.__name__ for term in (task, guardrail, implausibility, echo, residual)}
-        return bool(self.tasks or names - usual)
+        usual = (task, guardrail, implausibility, echo, residual)
+        return bool(self.tasks) or any(t not in usual for t in (*self.terms, *self.draft_terms))
 
 
 class Settings(NamedTuple):
@@ -306,7 +295,7 @@ class Drafts:
     recent: Tensor  # (R, RECENT) the last tokens written, after end tokens as padding
     z: Tensor  # (R, C) the state after the last token
     average: Tensor  # (R, C) a moving average of z: the text's subject, less its grammar
-    paid: dict[str, Tensor]  # each term's sum (R,) over the tokens so far
+    paid: Tensor  # (terms, R) each term's sum over the tokens so far
     evidence: Tensor  # (R, C + 3) running means of nce_train.evidence, for the residual
     route: Tensor  # (R, S, C) mpc's plan
     logits: Tensor  # (1 or 2, R, V) for the next token: the model's own, then those after the hint
@@ -332,9 +321,10 @@ class Step(NamedTuple):
     before: Drafts
     planned: Tensor  # (R,) whether the gate was open
     candidates: Tensor  # (R, K)
-    terms: dict[str, Tensor]  # (R, K) each; empty if there was nothing to choose among
+    costs: Tensor | None  # (terms, R, K), if there were candidates to choose among
+    ranks: Tensor | None  # (R, K) by which they were chosen: the lowest is the best
     after: Drafts
-    compared: dict[str, Tensor]  # the terms (R,) of E, if the drafts were pruned
+    compared: Tensor | None  # (terms, R) the terms of E, if the drafts were pruned
     kept: list[int]  # the rows of `after` that go on
 
 
@@ -361,26 +351,28 @@ def search(planner: Planner, drafts: Drafts, seeds: list[int]) -> Iterator[Step]
         scores = log_q + bonus(drafts) + noise
         candidates = scores.topk(settings.candidates).indices  # (R, K)
 
-        # Imagine where each candidate leads, and put the best first. "proposal" swaps log p for the
-        # score, so they are ranked by task + guardrail + echo - gamma * score. It is never paid.
-        ranked, terms = candidates, {}
+        # Imagine where each candidate leads, and put the best first. The score takes the place of
+        # log p here, so they are ranked by task + guardrail + echo - gamma * score.
+        ranked, costs, ranks = candidates, None, None
         if settings.candidates > 1 and planned.any():
             states = futures(planner, drafts, candidates, planned)
-            terms = token_energy(planner, drafts, candidates, states)
-            terms["proposal"] = planner.gamma * (drafts.log_p - scores).gather(1, candidates)
-            order = total(terms).argsort(dim=1, stable=True)
+            costs = token_energy(planner, drafts, candidates, states)
+            ranks = costs.sum(0) + planner.gamma * (drafts.log_p - scores).gather(1, candidates)
+            order = ranks.argsort(dim=1, stable=True)
             ranked = candidates.gather(1, order).where(planned[:, None], candidates)
 
         # Encode the first that the limit allows, and pay the same terms on the real state.
         after = extend(planner, drafts, ranked, scores, planned)
 
         # Prune: of each prompt's drafts, the better half take the place of the worse.
-        compared = draft_energy(planner, after) if settings.drafts > 1 and t % BLOCK == 0 else {}
-        kept = better_half(total(compared), settings.drafts) if compared else list(range(R))
-        yield Step(drafts, planned, candidates, terms, after, compared, kept)
+        compared, kept = None, list(range(R))
+        if settings.drafts > 1 and t % BLOCK == 0:
+            compared = draft_energy(planner, after)
+            kept = better_half(compared.sum(0), settings.drafts)
+        yield Step(drafts, planned, candidates, costs, ranks, after, compared, kept)
         if all(limit.done for limit in after.limits):
             return
-        drafts = keep(after, kept) if compared else after
+        drafts = after if compared is None else keep(after, kept)
 
 
 def futures(planner: Planner, drafts: Drafts, candidates: Tensor, planned: Tensor) -> Tensor:
@@ -455,8 +447,7 @@ def extend(
 
     tokens = torch.tensor(chosen, device=z.device)[:, None]
     live = z.new_tensor([not limit.done for limit in drafts.limits])
-    terms = token_energy(planner, drafts, tokens, z[None, :, None])
-    paid = {name: drafts.paid[name] + live * cost[:, 0] for name, cost in terms.items()}
+    paid = drafts.paid + live * token_energy(planner, drafts, tokens, z[None, :, None])[..., 0]
     means = drafts.evidence
     if isinstance(planner.residual, Residual) and drafts.settings.drafts > 1:
         share = live / z.new_tensor([min(max(1, len(each)), CONTINUATION) for each in written])
@@ -493,7 +484,7 @@ def keep(drafts: Drafts, rows: list[int]) -> Drafts:
         recent=drafts.recent[index],
         z=drafts.z[index],
         average=drafts.average[index],
-        paid={name: paid[index] for name, paid in drafts.paid.items()},
+        paid=drafts.paid[:, index],
         evidence=drafts.evidence[index],
         route=drafts.route[index],
         logits=drafts.prefixes.logits.view_as(drafts.logits),
@@ -610,17 +601,17 @@ MODES = {mode.__name__: mode for mode in (free, additive, gradient, energy, mpc)
 def on_states(planner: Planner, drafts: Drafts, states: Tensor) -> Tensor:
     """(R,) the terms that read the states (S, R, 1, C): those that have a gradient."""
     no_token = torch.full_like(drafts.recent[:, :1], planner.run.tokenizer.eos)
-    terms = token_energy(planner, drafts, no_token, states)
-    return sum((cost[:, 0] for cost in terms.values() if cost.requires_grad), 0 * drafts.z[:, 0])
+    costs = [term(planner, drafts, no_token, states) for term in planner.terms]
+    return sum((cost[:, 0] for cost in costs if cost.requires_grad), 0 * drafts.z[:, 0])
 
 
 def on_tokens(planner: Planner, drafts: Drafts) -> Tensor:
     """(R, V) the energy of every token, if the state were to stay as it is."""
     tokens = torch.arange(drafts.log_p.size(1), device=drafts.z.device).expand_as(drafts.log_p)
-    terms = token_energy(planner, drafts, tokens, drafts.z[None, :, None])
+    costs = token_energy(planner, drafts, tokens, drafts.z[None, :, None])
     if not planner.has_aim:  # then nothing invites a loop, and an idle guardrail changes nothing
-        terms.pop("echo", None)
-    return total(terms)
+        costs = costs[[term is not echo for term in planner.terms]]
+    return costs.sum(0)
 
 
 def slope(cost: Tensor, x: Tensor) -> Tensor:
@@ -642,7 +633,7 @@ def write(planner: Planner, text: str, tokens: int, seed: int = 0, ignore_eos: b
     prompt = Prompt(run.encode(text), after_hint(run, hint(planner, settings), text), limit)
     for step in search(planner, first_drafts(planner, settings, [prompt]), [seed]):
         drafts = step.after
-    best = drafts.tokens[total(draft_energy(planner, drafts)).argmin()]
+    best = drafts.tokens[draft_energy(planner, drafts).sum(0).argmin()]
     return run.tokenizer.decode(best)
 
 
@@ -692,7 +683,7 @@ def first_drafts(
         recent=torch.full((R, RECENT), run.tokenizer.eos, device=z.device),
         z=z,
         average=z,
-        paid={term.__name__: z.new_zeros(R) for term in planner.terms},
+        paid=z.new_zeros(len(planner.terms), R),
         evidence=z.new_zeros(R, C + 3),
         route=z.new_zeros(R, settings.horizon + 1, C),
         logits=prefixes.logits.unflatten(0, (-1, R)),

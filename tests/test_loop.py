@@ -1,7 +1,8 @@
 """plan.py's terms, loop and gate, and the package's terms, on a planted model."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 import torch
@@ -146,6 +147,35 @@ def test_a_new_term_and_a_new_mode_take_a_function_and_a_list_entry(monkeypatch)
     [found] = generate(Planner(run, temperature=0), " a", 1, heal=False)
     assert found.text == plan.write(Planner(run, temperature=0), " a", 1) == " b"
     assert "no_c" in found.energy
+
+
+def avoid(word, planner, drafts, tokens, states):
+    return tokens == token(word)
+
+
+@dataclass
+class Avoid:
+    word: str
+
+    def __call__(self, *arguments):
+        return avoid(self.word, *arguments)
+
+
+def called(name):
+    term = partial(avoid, "c")
+    term.__name__ = name
+    return term
+
+
+@pytest.mark.parametrize("mode", ["energy", "gradient", "mpc"])
+@pytest.mark.parametrize(
+    "term", [partial(avoid, "c"), Avoid("c"), called("task"), called("proposal"), called("echo")]
+)
+def test_a_term_counts_whatever_it_is_called_or_made_of(term, mode):
+    planner = Planner(planted(FORK), terms=[*plan.TERMS, term], mode=mode, temperature=0)
+    assert text(planner) == " b"
+    [forced] = generate(planner, " a", 1, match=" c", heal=False)
+    assert sum(forced.energy.values()) == pytest.approx(1, abs=0.01)
 
 
 def test_defaults_follow_the_other_settings_and_none_implies_one_draft():

@@ -123,7 +123,7 @@ def test_bfloat16_is_for_the_encoder_alone_and_drifts_little(run, football):
 
     def watch(progress):
         step = progress.step
-        seen.update(x.dtype for x in (step.before.z, step.before.log_p, step.terms["task"]))
+        seen.update(x.dtype for x in (step.before.z, step.before.log_p, step.costs))
 
     assert (
         share(generate(Planner(rounded, [football], drafts=1), PROMPTS, 24, watch=watch), FOOTBALL)

@@ -7,7 +7,7 @@ from nanorudder.bench.figures import Record
 from nanorudder.models.hub import require
 from nanorudder.writing.generate import generate
 from nanorudder.writing.passes import Progress
-from plan import BLOCK, DRAFTS, Planner, total
+from plan import BLOCK, DRAFTS, Planner
 from runs import Run
 
 PROMPT, BLOCKS = "Yesterday we", 5
@@ -23,10 +23,10 @@ def tree(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
 
     def watch(progress: Progress) -> None:
         step = progress.step
-        if step.compared:
+        if step.compared is not None:
             drafts = [tuple(tokens) for tokens in step.after.tokens]
             kept = {drafts[row] for row in step.kept}
-            pairs = zip(drafts, total(step.compared).tolist(), strict=True)
+            pairs = zip(drafts, step.compared.sum(0).tolist(), strict=True)
             columns.append({draft: (energy, draft in kept) for draft, energy in pairs})
 
     planner = Planner(run, [learned(run, "football")])

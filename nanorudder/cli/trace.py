@@ -8,16 +8,16 @@ from torch import Tensor
 from console import visible
 from nanorudder.speed.speculation import GuessingPrefixes
 from nanorudder.writing.generate import write
-from nanorudder.writing.jobs import Job
+from nanorudder.writing.jobs import Job, labelled
 from nanorudder.writing.passes import Progress
-from plan import Planner, Step, total
+from plan import Planner, Step
 from runs import Run
 
 AHEAD = 3  # imagined tokens that are shown
 KEY = """\
 Each token of the text, with the candidates that it was chosen from; > marks it. A candidate's terms
-are those of the state after it. "proposal" is the hint and the sampling noise, which only help to
-choose. In brackets are the likeliest next tokens, as the predictor imagines them.
+are those of the state after it. The noise and the hint only help to choose, and are no part of the
+text's energy. In brackets are the likeliest next tokens, as the predictor imagines them.
 """
 
 
@@ -40,19 +40,29 @@ def imagined(planner: Planner, z: Tensor, tokens: Tensor) -> list[str]:
     return [f"  (imagines {quoted(planner.run, row)})" for row in torch.stack(words, 1).tolist()]
 
 
-def summed(terms: dict[str, Tensor], index: int) -> str:
-    """A term that is zero for every rival is left out."""
-    parts = (f"{name} {values[index]:+.2f}" for name, values in terms.items() if values.any())
-    return f"E {total(terms)[index]:.2f} = {'  '.join(parts)}"
+def summed(rivals: list[dict[str, float]], index: int) -> str:
+    """One rival's terms. A term that is zero for every rival is left out."""
+    shown = [name for name in rivals[index] if any(rival[name] for rival in rivals)]
+    parts = (f"{name} {rivals[index][name]:+.2f}" for name in shown)
+    return f"E {sum(rivals[index].values()):.2f} = {'  '.join(parts)}"
 
 
-def decider(terms: dict[str, Tensor], chosen: int) -> str:
+def candidates_terms(planner: Planner, costs: Tensor, ranks: Tensor) -> list[dict[str, float]]:
+    """For each candidate, its terms (terms, K), and the rest of what it was ranked by (K,)."""
+    rivals = [labelled(planner, column) for column in costs.T.tolist()]
+    for rival, rest in zip(rivals, (ranks - costs.sum(0)).tolist(), strict=True):
+        rival["noise and hint"] = rest
+    return rivals
+
+
+def decider(rivals: list[dict[str, float]], chosen: int) -> str:
     """Why the chosen candidate (of K, in the order drawn) beat the one that was drawn first."""
-    if chosen != int(total(terms).argmin()):
+    totals = [sum(rival.values()) for rival in rivals]
+    if chosen != totals.index(min(totals)):
         return "a limit decided"
     if chosen == 0:
         return "the first drawn, and the lowest energy"
-    name = max(terms, key=lambda name: float(terms[name][0] - terms[name][chosen]))
+    name = max(rivals[0], key=lambda name: rivals[0][name] - rivals[chosen][name])
     return f"{name} decided"
 
 
@@ -60,11 +70,9 @@ def token_lines(planner: Planner, step: Step, row: int) -> Iterator[str]:
     run, token = planner.run, step.after.tokens[row][-1]
     name = quoted(run, [token])
     prefixes = step.after.prefixes
-    if step.terms and step.planned[row]:
+    if step.costs is not None and step.ranks is not None and step.planned[row]:
         candidates = step.candidates[row].tolist()
-        terms = {
-            name: values.expand_as(step.candidates)[row] for name, values in step.terms.items()
-        }
+        terms = candidates_terms(planner, step.costs[:, row], step.ranks[row])
         chosen = candidates.index(token) if token in candidates else -1
         yield f"{name}: {decider(terms, chosen)}"
         futures = imagined(planner, step.before.z[row], step.candidates[row])
@@ -80,13 +88,16 @@ def token_lines(planner: Planner, step: Step, row: int) -> Iterator[str]:
         yield f"{name}: {'sampled from the proposal' if step.planned[row] else 'unplanned'}{future}"
 
 
-def pruning_lines(planner: Planner, progress: Progress) -> Iterator[str]:
-    step = progress.step
+def pruning_lines(progress: Progress) -> Iterator[str]:
+    planner, step = progress.planner, progress.step
+    if step.compared is None:
+        return
+    rivals = [labelled(planner, column) for column in step.compared.T.tolist()]
     yield "the drafts are compared; > marks those that go on:"
-    for row in total(step.compared).argsort(stable=True).tolist():
+    for row in step.compared.sum(0).argsort(stable=True).tolist():
         mark = ">" if row in step.kept else " "
         text = quoted(planner.run, progress.tracks[row].tokens[-16:])
-        yield f"  {mark} {text}  {summed(step.compared, row)}"
+        yield f"  {mark} {text}  {summed(rivals, row)}"
 
 
 def print_trace(planner: Planner, job: Job) -> None:
@@ -96,9 +107,9 @@ def print_trace(planner: Planner, job: Job) -> None:
     for progress in filter(None, write(planner, [job])):
         step = progress.step
         stories = stories or [[] for _ in step.kept]
-        compared = list(pruning_lines(planner, progress)) if step.compared else []
+        compared = list(pruning_lines(progress))
         for row, limit in enumerate(step.before.limits):
-            own = [] if limit.done else list(token_lines(planner, step, row))
+            own = [] if limit.done else list(token_lines(progress.planner, step, row))
             stories[row] = stories[row] + own + compared
         if not all(limit.done for limit in step.after.limits):
             stories = [stories[row] for row in step.kept]
@@ -112,5 +123,4 @@ def print_trace(planner: Planner, job: Job) -> None:
         elif job.alarm:
             print(visible(f"the way round: {job.track.limit.text!r}"))
     print(visible(repr(job.result.text)))
-    if terms := {name: torch.tensor([value]) for name, value in job.result.energy.items()}:
-        print(f"      {summed(terms, 0)}")
+    print(f"      {summed([job.result.energy], 0)}")

@@ -18,7 +18,7 @@ from nanorudder.limits.layer import find
 from nanorudder.writing import chat, prompts
 from nanorudder.writing.alarms import replies_for
 from nanorudder.writing.healing import healed
-from nanorudder.writing.jobs import Continuation, Job, Track
+from nanorudder.writing.jobs import Continuation, Job, Track, labelled
 from nanorudder.writing.passes import Progress, Writer, first_settings, steering
 from nanorudder.writing.requests import Prompts, Request, check_against, limit_of, requests_of
 from nanorudder.writing.scope import scoped
@@ -48,7 +48,7 @@ def job_for(planner: Planner, request: Request) -> Job:
         messages = chat.without_refused(request.messages, set(replies.values()))
         request = replace(request, messages=messages)
     result = Continuation(request.prompt, guarded={guard.name: 0.0 for guard in planner.guards})
-    result.energy = {term.__name__: 0.0 for term in (*planner.terms, *planner.draft_terms)}
+    result.energy = labelled(planner, [0.0] * (len(planner.terms) + len(planner.draft_terms)))
     if request.outside is not None:
         result.guarded["only"] = request.outside
     opening = prompts.opening(run, request, told=planner.mode == "energy")

@@ -55,6 +55,16 @@ class Continuation:
         return {name: getattr(self, name) for name in names}
 
 
+def labelled(planner: Planner, values: list[float]) -> dict[str, float]:
+    """The values of the planner's terms, by name. Terms that share a name are added up."""
+    found: dict[str, float] = {}
+    for term, value in zip([*planner.terms, *planner.draft_terms], values, strict=False):
+        function = getattr(term, "func", term)  # a functools.partial is called after its function
+        name = getattr(term, "__name__", getattr(function, "__name__", type(term).__name__))
+        found[name] = found.get(name, 0.0) + value
+    return found
+
+
 class Moment(NamedTuple):
     """One token of a draft."""
 

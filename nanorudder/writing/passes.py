@@ -27,7 +27,7 @@ from nanorudder.limits.words import ends_sentence
 from nanorudder.speed.speculation import guessing
 from nanorudder.writing import alarms, prompts
 from nanorudder.writing.alarms import RING
-from nanorudder.writing.jobs import Job, Moment, Track
+from nanorudder.writing.jobs import Job, Moment, Track, labelled
 from nanorudder.writing.requests import Request
 from nanorudder.writing.terms import Doomed, TextCosts, blocked, with_terms
 from plan import Planner, Settings, Step
@@ -38,6 +38,7 @@ ROUND = 7_919_001  # between the seeds of a text's passes, for each token writte
 class Progress(NamedTuple):
     """One token of one pass."""
 
+    planner: Planner  # with the terms of this pass
     step: Step
     tracks: list[Track]  # of each row of `step.after`
     jobs: list[Job]
@@ -115,7 +116,7 @@ class Writer:
         steered = settings.mode != "free" and bool(planner.guards)
         for step in plan.search(planner, drafts, seeds):
             tracks = self.extended(tracks, step, guards, answer, steered)
-            yield Progress(step, tracks, jobs)
+            yield Progress(planner, step, tracks, jobs)
             tracks = [tracks[row] for row in step.kept]
 
     def extended(
@@ -165,8 +166,8 @@ class Writer:
     def note_energy(self, planner: Planner, step: Step, job: Job, rows: range) -> int:
         """Of these rows, the one of lowest energy. Its terms become the result's."""
         terms = plan.draft_energy(planner, step.after)
-        best = rows.start + int(plan.total(terms)[rows.start : rows.stop].argmin())
-        job.result.energy = {name: values[best].item() for name, values in terms.items()}
+        best = rows.start + int(terms.sum(0)[rows.start : rows.stop].argmin())
+        job.result.energy = labelled(planner, terms[:, best].tolist())
         return best
 
     def listen(self, jobs: list[Job], settings: Settings) -> Iterator[Progress]:
