@@ -22,7 +22,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +35,7 @@ import runs
 from console import InputError, checked, say
 from disk import read_examples, tidy
 from runs import Run
-from wm import Head, sample, whitener
+from wm import Critic, Head, fit_transition, sample, whitener
 
 # Shapes: N states, T tokens, C state width, V vocabulary.
 
@@ -49,7 +50,22 @@ FAVOURITES = 0.002  # the share of the vocabulary whose mean gain is scaled to 1
 PAIRED = 0.4  # the likeness of their words from which two sentences are one, with changes
 SEPARATES = 0.75  # held-out accuracy below which a head gets a warning
 Closeness = Callable[[Tensor], Tensor]  # states (..., C) to (...), differentiable
+Result = TypeVar("Result")
 Text = tuple[Tensor, Tensor]  # tokens (T,), and the state z (T, C) after each
+
+
+def per_run(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Like functools.cache for a function of a run, but it does not keep the run in memory."""
+    known: WeakKeyDictionary[Run, dict[tuple, Result]] = WeakKeyDictionary()
+
+    def cached(run: Run, *arguments: Any) -> Result:
+        results = known.setdefault(run, {})
+        if arguments not in results:
+            with torch.inference_mode(False):  # or no gradient could pass through the result
+                results[arguments] = function(run, *arguments)
+        return results[arguments]
+
+    return cached
 
 
 def nowhere(z: Tensor) -> Tensor:
@@ -375,6 +391,22 @@ def open_head(
             f"{saved['accuracy']:.2f}); give it more examples, or more distinctive ones"
         )
     return restore(run, saved["weights"], saved["hidden"]), saved | {"path": path, "name": label}
+
+
+@per_run
+def open_critic(run: Run, discount: float) -> Critic:
+    """A run's critic. Its matrix is fitted on first use, and kept beside the heads."""
+
+    def fitted() -> dict[str, Any]:
+        with console.seeded(0, run.device):
+            return {"transition": fit_transition(run.model, run.background)}
+
+    if run.folder is None or not os.access(run.folder, os.W_OK):
+        saved = fitted()
+    else:
+        path = run.folder / "heads" / f"critic-{disk.digest((run.identity, method()))}.pt"
+        saved = disk.cached_file(path, "critic", fitted)
+    return Critic(saved["transition"], run.model.state.z_mean, discount)
 
 
 def restore(run: Run, weights: dict[str, Tensor], hidden: int) -> Head:

@@ -2,7 +2,7 @@
 
     E(text) = the mean over its tokens of (task + guardrail + implausibility + echo) + residual
 
-    task             weight * how far recent states are from the examples; twice that with no hint
+    task             weight * how far from the examples the text is heading, by the critic
     guardrail        weight * (how near the state is to the forbidden examples + the token's veto)
     implausibility   gamma * -log p(token), so a smaller gamma steers harder
     echo             ECHO if the token repeats a word or a phrase
@@ -42,7 +42,7 @@ import console
 import disk
 import runs
 from console import InputError, checked, say, visible
-from costs import Cost, above_floor, check_name, heading, learned, token_gains
+from costs import Cost, above_floor, check_name, heading, learned, open_critic, token_gains
 from nce_train import CONTINUATION, Residual, evidence, open_residual
 from runs import Run
 from wm import Prefixes, gumbel
@@ -55,10 +55,8 @@ GAMMA = 0.1  # the default, at which the others were chosen
 DRAFTS = 4  # more find a lower energy, and each takes the encoder's time
 CANDIDATES = 16  # more steer harder, and cost little when their states are imagined
 BLOCK = 4  # tokens between prunings: fewer prune a topic's first word before it has paid off
-RATE = 0.4  # of the moving average of z: lower smooths out more grammar, and notices a topic later
 ECHO = 0.4  # without it, the likeliest text is a loop
 HINT = 0.7  # how far the proposal follows the hint: further is surer, and refers back to it
-UNHINTED = 2.0  # times its weight that a task needs when there is no hint to help it
 VETO = 2.0  # what a guardrail's own tokens cost: enough to overrule a task
 # The other modes'.
 PUSH = 0.7  # what the tokens that a gradient favours gain in log q, times gamma
@@ -79,19 +77,15 @@ NEVER = -1e9  # the logit of a token that may not come; finite, so that differen
 
 
 def task(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
-    """It reads a moving average of z: if each state had to be on topic, we would get a list."""
-    averages = [drafts.average[:, None]]
-    for z in states:
-        averages.append(averages[-1].lerp(z, RATE))
+    """How far from the examples the text is heading, by the critic, on average over the states."""
     lacks = [torch.zeros_like(tokens, dtype=states.dtype)]
     for cost in planner.tasks:
         if cost.reads_states:
-            lacks.append(cost.weight * cost.task(torch.stack(averages[1:])).mean(0))
+            lacks.append(cost.weight * cost.task(planner.critic(states)).mean(0))
         elif cost.actions is not None and planner.action:  # a cost that reads tokens alone
             lacks.append(cost.weight * (1 - cost.own(tokens)))
     # Several tasks add up as a distance does, so that the one that is furthest away counts most.
-    distance = torch.stack(torch.broadcast_tensors(*lacks)).norm(dim=0)
-    return distance if drafts.hinted else UNHINTED * distance
+    return torch.stack(torch.broadcast_tensors(*lacks)).norm(dim=0)
 
 
 def guardrail(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
@@ -166,6 +160,7 @@ class Planner:
     mode: str = "energy"
     gamma: float = GAMMA
     temperature: float = 0.8
+    discount: float = 0.9  # how far the critic looks: at 0, a task reads the present state
     horizon: int | None = None  # further steps that are imagined after a candidate
     candidates: int | None = None
     proposal: str = "hint"  # where the energy mode's candidates come from: see `energy`
@@ -186,6 +181,11 @@ class Planner:
         self.guards = [cost.on(self.run, guardrail=True) for cost in self.guards]
         if self.mode == "energy" and not isinstance(self.residual, Residual):
             self.residual = open_residual(self.run, self.residual) or "none"
+
+    def critic(self, z: Tensor) -> Tensor:
+        """Where the states z are heading. It is made from the predictor, so it needs one."""
+        looks_ahead = self.discount and self.imagined and self.run.imagines
+        return open_critic(self.run, self.discount)(z) if looks_ahead else z
 
     @property
     def has_aim(self) -> bool:
@@ -294,7 +294,6 @@ class Drafts:
     limits: list[Limit]
     recent: Tensor  # (R, RECENT) the last tokens written, after end tokens as padding
     z: Tensor  # (R, C) the state after the last token
-    average: Tensor  # (R, C) a moving average of z: the text's subject, less its grammar
     paid: Tensor  # (terms, R) each term's sum over the tokens so far
     evidence: Tensor  # (R, C + 3) running means of nce_train.evidence, for the residual
     route: Tensor  # (R, S, C) mpc's plan
@@ -458,7 +457,6 @@ def extend(
         limits=limits,
         recent=torch.cat((drafts.recent[:, 1:], tokens), dim=1),
         z=z,
-        average=drafts.average.lerp(z, RATE),
         paid=paid,
         evidence=means,
         route=drafts.route * planned[:, None, None],  # an unplanned token leaves the route
@@ -483,7 +481,6 @@ def keep(drafts: Drafts, rows: list[int]) -> Drafts:
         limits=[drafts.limits[row] for row in rows],
         recent=drafts.recent[index],
         z=drafts.z[index],
-        average=drafts.average[index],
         paid=drafts.paid[:, index],
         evidence=drafts.evidence[index],
         route=drafts.route[index],
@@ -530,7 +527,7 @@ def energy(planner: Planner, drafts: Drafts) -> Tensor:
 
     A topic's words are seldom among the model's likeliest. So q moves towards a second reading of
     the text, which has the tasks' examples in front of it as a hint. train.py's small model has too
-    short a context for that: there q is p, and a task counts UNHINTED times its weight instead.
+    short a context for that, so there q is p.
     """
     if planner.proposal == "gradient":
         return gradient(planner, drafts)
@@ -555,7 +552,7 @@ def gradient(planner: Planner, drafts: Drafts) -> Tensor:
 def additive(planner: Planner, drafts: Drafts) -> Tensor:
     """The control: `gradient` at the mean state, and so the same move whatever has been written."""
     mean = planner.run.model.state.z_mean.expand_as(drafts.z)
-    return gradient(planner, replace(drafts, z=mean, average=mean))
+    return gradient(planner, replace(drafts, z=mean))
 
 
 def mpc(planner: Planner, drafts: Drafts) -> Tensor:
@@ -682,7 +679,6 @@ def first_drafts(
         limits=[prompt.limit for prompt in rows],
         recent=torch.full((R, RECENT), run.tokenizer.eos, device=z.device),
         z=z,
-        average=z,
         paid=z.new_zeros(len(planner.terms), R),
         evidence=z.new_zeros(R, C + 3),
         route=z.new_zeros(R, settings.horizon + 1, C),
@@ -698,6 +694,7 @@ PROPOSALS = ("hint", "gradient", "free")
 TOKENS = 48
 # The flags that are Planner's settings of the same name.
 SETTINGS = ["mode", "gamma", "temperature", "caution", "drafts", "candidates", "horizon"]
+SETTINGS += ["discount"]
 SETTINGS += ["proposal", "real", "imagined", "action", "plan_if_entropy", "residual", "speculate"]
 
 
@@ -751,6 +748,7 @@ def make_parser() -> console.Parser:
     cooler = f"{Planner.temperature / (1 + Planner.caution):.2f}"
     add("--temperature", type=float, help=f"steering divides it by 1 + --caution, to {cooler}")
     add("--caution", type=float, help="how much cooler steered sampling is")
+    add("--discount", type=float, help="how far the critic looks; at 0 a task reads the state")
     add("--drafts", type=int, help=f"texts that the energy mode keeps (default: {DRAFTS})")
     tried = f"(default: {CANDIDATES}, or half as many real ones)"
     add("--candidates", type=int, help=f"tokens that it tries for each {tried}")

@@ -217,6 +217,10 @@ class WorldModel(nn.Module):
     def action(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self.encoder.embedding).float()
 
+    def imagine(self, z: Tensor, tokens: Tensor) -> Tensor:
+        """The states (..., C) that some tokens (...) would lead to from the states z."""
+        return self.predictor(z.expand(*tokens.shape, -1), self.action(tokens))
+
     def rollouts(
         self, z: Tensor, tokens: Tensor, eos: int, steps: int, actions: Tensor | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
@@ -256,6 +260,46 @@ def effective_rank(z: Tensor) -> float:
     """How many directions the states (N, C) really use: near 1 when they have collapsed."""
     variances = torch.linalg.eigvalsh(z.cpu().T.cov()).clamp(min=0)
     return torch.special.entr(variances / variances.sum().clamp(min=1e-30)).sum().exp().item()
+
+
+# ---------------------------------------------------------------------------------------------
+# The critic: where a state is heading, if the model goes on writing.
+
+
+@torch.no_grad()
+def fit_transition(model: WorldModel, h: Tensor) -> Tensor:
+    """The matrix A (C, C) for which z @ A is the expected next state, with both of them centred.
+
+    It is a ridge regression from the states of ordinary text (N, C) to those that the predictor
+    imagines after them. The tokens that lead there are sampled from the model, four for each state.
+    """
+    z = model.state(h)
+    following = []
+    for some_h, some_z in zip(h.split(512), z.split(512), strict=True):
+        tokens = model.logits(some_h).softmax(-1).multinomial(4, replacement=True)
+        following.append(model.imagine(some_z[:, None], tokens).mean(1))
+    x, y = ((each - each.mean(0)).cpu().double() for each in (z, torch.cat(following)))
+    ridge = 1e-3 * x.square().sum(0).mean() * torch.eye(x.size(1))
+    return torch.linalg.solve(x.T @ x + ridge, x.T @ y).float()
+
+
+class Critic:
+    """The discounted mean of a state and of all the states to come, in closed form.
+
+        critic(z) = (1 - d) * (z + d * z A + d^2 * z A^2 + ...) = z (1 - d) (I - d A)^-1
+
+    What lasts, such as a text's subject, stays in that mean, and the grammar of the moment averages
+    out. These are successor features (Barreto et al., 2017), fitted by least-squares temporal
+    difference learning (LSTD). With a discount d of 0, it is the present state.
+    """
+
+    def __init__(self, transition: Tensor, mean: Tensor, discount: float) -> None:
+        series = torch.linalg.inv(torch.eye(len(transition)) - discount * transition)
+        self.matrix = ((1 - discount) * series).to(mean.device)
+        self.mean = mean
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return (z - self.mean) @ self.matrix + self.mean
 
 
 # ---------------------------------------------------------------------------------------------

@@ -94,8 +94,8 @@ def phrases(setting: Setting) -> Table:
 def ablations(setting: Setting) -> Table:
     """The search for a task, with each of its tuned numbers changed in turn. Use --tune."""
     changes: Method = {"gamma": 0.3, "caution": 0, "drafts": 1, "candidates": 1}
-    changes |= {"plan.BLOCK": 99, "plan.RATE": 1, "plan.ECHO": 0, "plan.HINT": 0}
-    changes |= {"plan.UNHINTED": 1, "target": 1, "costs.DREAMS": 0}
+    changes |= {"plan.BLOCK": 99, "discount": 0, "plan.ECHO": 0, "plan.HINT": 0}
+    changes |= {"target": 1, "costs.DREAMS": 0}
     methods: dict[str, Method] = {"energy": {}}
     for name, value in changes.items():
         methods[f"{name} = {value}"] = {name: value, "real": False}

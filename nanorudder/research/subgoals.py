@@ -22,19 +22,19 @@ from nanorudder.research.variants import Variant
 from plan import Drafts, Planner, slope
 from runs import Run
 
-WEIGHT = 2.0  # of the term, as a task's is without a hint
+WEIGHT = 2.0  # of the term
 LENGTH = 2 * MACRO**0.5  # twice the usual: a new subject is an unusual macro-action
 ITERATIONS = 3
 
 
 @torch.enable_grad()
-def best_chunk(run: Run, tasks: list[Cost], average: Tensor, length: float = LENGTH) -> Tensor:
-    """From the texts' recent states (R, C), the best next chunk's (R, C), whitened and centred."""
+def best_chunk(run: Run, tasks: list[Cost], subject: Tensor, length: float = LENGTH) -> Tensor:
+    """From where the texts are heading (R, C), the best next chunk's state, white and centred."""
     assert isinstance(run.model, Variant) and run.model.level2
     level2 = run.model.level2
     centre = run.model.state.z_mean
     unwhitening = run.whitening @ run.metric
-    s = level2.abstract((average - centre) @ run.whitening)
+    s = level2.abstract((subject - centre) @ run.whitening)
 
     def closeness(macro: Tensor) -> Tensor:
         z = centre + level2.readout(level2(s, macro)) @ unwhitening
@@ -59,7 +59,7 @@ def with_subgoal(planner: Planner, tasks: list[Cost], length: float = LENGTH) ->
         raise InputError("--subgoal needs a task")
 
     def subgoal(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
-        goal = best_chunk(run, tasks, drafts.average, length)[:, None]
+        goal = best_chunk(run, tasks, planner.critic(drafts.z), length)[:, None]
         whitened = (states - run.model.state.z_mean) @ run.whitening
         return WEIGHT * (1 - F.cosine_similarity(whitened, goal, dim=-1)).mean(0)
 

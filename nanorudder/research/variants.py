@@ -46,6 +46,12 @@ class Variant(WorldModel):
             actions = actions + self.memory(actions, positions)
         return actions + self.zeta(actions, target) if self.zeta else actions
 
+    def imagine(self, z: Tensor, tokens: Tensor) -> Tensor:
+        """With no text to go by, the memory is empty, and zeta comes from the prior."""
+        actions = unit(self.action(tokens))
+        actions = actions + self.zeta(actions, None) if self.zeta else actions
+        return self.predictor(z.expand(*tokens.shape, -1), actions)
+
     def added_action(self, texts: list[list[int]]) -> Tensor:
         """(R, C): what the memory recalls of each text, and a zeta from the prior."""
         device = self.encoder.embedding.device

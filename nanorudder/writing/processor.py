@@ -22,7 +22,7 @@ from costs import Cost, learned
 from disk import DATA
 from nanorudder.models.adapter import Adapter, BorrowedPrefixes
 from nanorudder.models.tokenizer import BorrowedTokenizer
-from plan import GAMMA, NEVER, RATE, RECENT, Planner
+from plan import GAMMA, NEVER, RECENT, Planner
 from runs import Run
 from train import read_corpus, spread_windows, take_background, token_stream
 from wm import Prefixes, WorldModel, sample
@@ -69,23 +69,12 @@ class Processor:
         self.settings = plan.choose_settings(planner)
         self.prompt = plan.Prompt([], [], plan.length_limit(planner.run, 1))
         self.seen: list[Tensor] = []  # the state that last entered the token head, until it is used
-        self.before: tuple[Tensor, Tensor] | None = None  # the last call's tokens and average
         seen = self.seen
 
         def note(_: Any, inputs: tuple[Tensor]) -> None:
             seen[:] = [inputs[0].detach()[:, -1].clone()] if inputs[0].dim() == 3 else []
 
         weakref.finalize(self, self.head.register_forward_pre_hook(note).remove)
-
-    def average(self, tokens: Tensor, z: Tensor) -> Tensor:
-        """Each row goes on from the one that it extends, if any: beam search reorders them."""
-        average = z
-        if self.before and self.before[0].shape == tokens[:, :-1].shape:
-            extends = (tokens[:, None, -1 - RECENT : -1] == self.before[0][:, -RECENT:]).all(-1)
-            earlier = self.before[1][extends.int().argmax(1)]
-            average = earlier.lerp(z, RATE).where(extends.any(1, keepdim=True), z)
-        self.before = tokens, average
-        return average
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -105,7 +94,7 @@ class Processor:
         given = partial(Given, self.seen.pop().float(), scores.float().clamp(min=NEVER))
         drafts = plan.first_drafts(self.planner, self.settings, [self.prompt] * len(scores), given)
         recent = F.pad(input_ids, (RECENT, 0), value=run.tokenizer.eos)[:, -RECENT:]
-        drafts = replace(drafts, recent=recent, average=self.average(input_ids, drafts.z))
+        drafts = replace(drafts, recent=recent)
         # The caller's temperature is applied later. This is the caution on top of it.
         log_q = plan.gradient(self.planner, drafts)
         log_q = log_q * self.planner.temperature / self.settings.temperature

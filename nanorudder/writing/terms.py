@@ -38,11 +38,6 @@ OWED = 10.0  # nats that each token of a requirement is expected to cost when it
 Doomed = dict[int, float]  # tokens that led to an alarm, each with the chance that it would again
 
 
-def average_after(drafts: Drafts, states: Tensor) -> Tensor:
-    """(R, K, C) the moving average of z, once each candidate has been written."""
-    return drafts.average[:, None].lerp(states[0], plan.RATE)
-
-
 def subject_of(run: Run, request: Request) -> Tensor | None:
     """(C,) the mean state of the prompt's last sentences, centred; if they have a subject."""
     tokens = run.tokenizer.encode(request.prompt)[-LATEST:]
@@ -67,9 +62,9 @@ def subject_term(run: Run, requests: list[Request], drafts: int) -> list[Term]:
     prompts = torch.tensor(padded, device=run.device).repeat_interleave(drafts, 0)
 
     def subject(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
-        """Like a task, it reads the moving average of z. Copying the prompt is no way to it."""
-        average = average_after(drafts, states) - centre
-        distance = 1 - F.cosine_similarity(average, goals, dim=-1)
+        """Like a task, it reads the critic. Copying the prompt is no way to it."""
+        heading = planner.critic(states[0]) - centre
+        distance = 1 - F.cosine_similarity(heading, goals, dim=-1)
         copies = plan.repeats_three(drafts, tokens, prompts)
         return (SUBJECT * distance + plan.ECHO * copies) * goals.any(-1)
 
@@ -127,10 +122,9 @@ def forbidden_subjects(planner: Planner) -> list[Cost]:
 
 def linger(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
     """A task in reverse. A text can keep to a subject in words that are all below the margin."""
-    average = average_after(drafts, states)
     charge = torch.zeros_like(tokens, dtype=states.dtype)
     for guard in forbidden_subjects(planner):
-        charge = charge + guard.weight * guard.closeness(average).relu()
+        charge = charge + guard.weight * guard.closeness(planner.critic(states[0])).relu()
         if guard.actions is not None and planner.action:
             charge = charge + guard.weight * guard.actions[tokens].relu()
     return charge
