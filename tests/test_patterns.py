@@ -177,6 +177,75 @@ def test_satisfied_is_never_wrongly_true():
         generate(RAMBLING, "\n", schema={"city": "string"})
 
 
+def draft(number):
+    return {"$schema": f"http://json-schema.org/draft-0{number}/schema#"}
+
+
+CENTS = {"type": "number", "multipleOf": 0.01, "minimum": 0, "maximum": 100}
+LETTERS = {"type": "string", "pattern": r"^\p{L}+$"}
+DATE = {"type": "string", "format": "date"}
+
+
+def test_a_price_under_any_of_is_written_as_the_model_gave_it(capsys):
+    schema = {"type": "array", "items": {"anyOf": [CENTS, {"type": "null"}]}}
+    [text] = generate(Planner(reciting("[35.48]")), "\n", schema=schema, heal=False)
+    assert (text.text, text.finish_reason, text.satisfied) == ("[35.48]", "stop", True)
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        ({"oneOf": [CENTS, {"type": "null"}]}, 35.48, 35.485),
+        (draft(7) | {"anyOf": [CENTS, {"type": "array", "items": {"$ref": "#"}}]}, [0.07], [0.075]),
+        ({"items": draft(7) | LETTERS}, ["Zoë"], ["Z0"]),
+        ({"anyOf": [LETTERS, {"type": "null"}]}, "日本", "-"),
+        ({"pattern": "^[[:alpha:]]+$"}, "abc", "a]"),
+        ({"pattern": r"(?<quote>\W)\n"}, 'a"\nb', "a\nb"),
+        ({"patternProperties": {r"^\p{Lu}": DATE}}, {"É": "2024-02-29"}, {"É": "2023-02-29"}),
+        ({"patternProperties": {r"\p{L}": {}}, "additionalProperties": False}, {"a": 1}, {"1": 1}),
+        (draft(7) | {"items": [CENTS, LETTERS]}, [0.07, "a"], ["a", 0.07]),
+        (draft(4) | {"minimum": 0, "exclusiveMinimum": True}, 0.5, 0),
+        (
+            {"properties": {"items": {"const": {"items": []}}}},
+            {"items": {"items": []}},
+            {"items": 1},
+        ),
+    ],
+)
+def test_the_second_check_passes_a_valid_value_and_no_other(schema, right, wrong):
+    grammar = grammars.grammar_of(None, schema)
+    assert grammar.fault(json.dumps(right)) == ""
+    assert grammar.fault(json.dumps(wrong)) and "checked" not in grammar.fault(json.dumps(wrong))
+
+
+def test_a_finished_text_that_fails_the_second_check_is_reported_and_not_rewritten(capsys):
+    planner = Planner(planted({"2": {"9": 1}}), temperature=0)
+    [text] = generate(planner, "\n", schema=DATE | {"pattern": "^2023-02-2.$"}, heal=False)
+    assert (text.text, text.satisfied) == ('"2023-02-29"', False)
+    assert "is not a 'date'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"properties": {"a": {"items": [{}]}}}, "#/properties/a: a list under `items`"),
+        ({"anyOf": [{"minimum": 0, "exclusiveMinimum": True}]}, "#/anyOf/0: `exclusiveMinimum`"),
+        ({"$ref": "#/parts/a", "parts": {"a": {"exclusiveMaximum": False}}}, "`exclusiveMaximum`"),
+        (draft(4) | {"type": "number", "exclusiveMinimum": 5}, "`exclusiveMinimum`"),
+        (draft(7) | {"type": "array", "prefixItems": [{}], "items": False}, "`prefixItems`"),
+        (draft(4) | {"type": "integer", "const": 5}, "`const`"),
+        (draft(7) | {"$ref": "#/a", "a": {}, "minimum": 1}, "`minimum` does not count"),
+        (draft(3) | {"type": "integer", "divisibleBy": 2}, "`$schema`"),
+        ({"$schema": 7, "type": "integer"}, "`$schema`"),
+        ({"items": {"$schema": None}}, "#/items: `$schema`"),
+    ],
+)
+def test_a_schema_that_the_two_libraries_read_differently_is_refused_by_name(schema, cause):
+    with pytest.raises(InputError, match=re.escape(cause)):
+        generate(RAMBLING, "\n", schema=schema)
+
+
 def test_ctrl_c_inside_llguidances_callback_is_an_interrupt(monkeypatch, request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))

@@ -113,6 +113,9 @@ def closing(start: Layer, tokens: list[int]) -> tuple[int, tuple[int, ...]] | No
         if later is None:  # llguidance has failed, and the states of one pattern fail together
             return None
         limits.append(later)
+    last = find(limits[-1], Pattern)
+    if last and last.matches:  # the model finished it, so its values stay, even a wrong date
+        return None
     earliest = min(len(tokens), max(0, start.room - CLOSING))
     kept = len(tokens)
     while True:

@@ -1,4 +1,4 @@
-"""`--match` and `--schema` as grammars of llguidance's, and the check of a finished text."""
+"""`--match` and `--schema` as grammars of llguidance's."""
 
 import json
 import re
@@ -6,13 +6,14 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import console
 import disk
 from bpe import Tokenizer, pieces_of
 from console import InputError
+from nanorudder.limits import schemas
 from nanorudder.limits.spelling import fragment
 from nanorudder.models.hub import require
 
@@ -38,27 +39,13 @@ class Grammar:
         body = json.dumps((self.schema or {}) | {"x-guidance": LAYOUT}, allow_nan=False)
         return f'start: {lead} {"SPACE?" if space else ""} body\nSPACE: " "\nbody: %json {body}'
 
+    @cached_property
+    def validator(self) -> Any:
+        return schemas.validator_of(self.schema or {})
+
     def fault(self, text: str) -> str:
         """Why a text that the grammar accepts is wrong all the same, as a date may be."""
-        if self.schema is None:
-            return ""
-        import jsonschema
-        import referencing
-
-        kind = jsonschema.validators.validator_for(self.schema)
-        offline: Any = referencing.Registry()  # so that no $ref is fetched
-        formats = jsonschema.Draft202012Validator.FORMAT_CHECKER  # older drafts know fewer
-        validator = kind(self.schema, format_checker=formats, registry=offline)
-        try:
-            errors = [e for e in validator.iter_errors(json.loads(text)) if not is_rounding(e)]
-        except Exception as error:  # of many kinds, from a schema that only llguidance takes
-            return f"it cannot be checked: {str(error)[:80]}"
-        return errors[0].message[:200] if errors else ""
-
-
-def is_rounding(error: Any) -> bool:
-    """In binary, 0.3 is no multiple of 0.1. llguidance has checked that one in decimal."""
-    return error.validator == "multipleOf" and isinstance(error.validator_value, float)
+        return "" if self.schema is None else schemas.fault_in(text, self.validator)
 
 
 def values_under(value: Any, keys: tuple[str, ...], inside: bool = False) -> Iterator[Any]:
@@ -114,6 +101,7 @@ def grammar_of(match: Any, schema: Any) -> Grammar:
     _, faults = llguidance.LLMatcher.validate_grammar_with_warnings(source)
     if faults:  # a warning means that it would pass over a part of the schema
         raise InputError(f"--{'schema' if match is None else 'match'}: {reason(faults[0])}")
+    schemas.check_dialect(grammar.schema or {})
     return grammar
 
 
