@@ -121,6 +121,13 @@ def test_on_a_base_model_one_space_may_join_the_prompt_and_the_match():
     assert joined.text == " c" and joined.satisfied and " " not in after_space.text
 
 
+@pytest.mark.parametrize("regex", [" [A-Z]", "( [A-Z]){2}", r"\s[A-Z]", " ?[A-Z]"])
+def test_a_pattern_that_begins_with_a_space_gets_no_second_one(regex):
+    fond_of_spaces = planted({"a B": {" ": 0.9, "B": 0.1}})
+    [text] = generate(Planner(fond_of_spaces, temperature=0), " a", match=regex, heal=False)
+    assert re.fullmatch(regex, text.text) and text.text.startswith(" B") and text.satisfied
+
+
 @pytest.mark.parametrize("regex", ["[a-z]+ [0-9]!", " a", "a t"])
 def test_an_answers_first_token_is_matched_as_it_is_decoded(regex):
     save_chat_model()

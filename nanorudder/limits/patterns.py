@@ -28,9 +28,13 @@ class Pattern(Layer):
     safe: int = 0  # characters that a forced close will not take back
 
     @classmethod
+    @uninterrupted()
     def begin(cls, inner: Layer, grammar: Grammar, joins: bool, healed: str = "") -> "Pattern":
         """If it `joins` a prompt, a space may come first. `healed` is written again before that."""
         text = spelled(inner)
+        if joins and grammar.regex is not None:  # which may begin with a space of its own
+            space = grammars.vocabulary(text.tokenizer).tokenize_bytes(b" ")
+            joins = not grammars.matcher(text.tokenizer, grammar.lark()).validate_tokens(space)
         start = grammars.matcher(text.tokenizer, grammar.lark(joins))
         # At the very start of a text, some tokenizers drop a token's space.
         spaced = list(grammars.fragment(text.tokenizer, " a"))
