@@ -183,6 +183,7 @@ def test_the_refusal_of_a_prompts_file_names_its_cause(name, content, cause):
         ("cat hat", ["cat", "hat"]),
         ("cat; hat;", ["cat", "hat"]),
         (' "cat, hat"', ["cat", "hat"]),
+        ('"1,000 cats,2,500,000, 7"', ["1,000", "cats", "2,500,000", "7"]),
         ("猫、帽子", ["猫", "帽子"]),
         ("won't cats'", ["won't", "cats'"]),
         ("\"['cat', 'top hat']\"", ["cat", "top hat"]),

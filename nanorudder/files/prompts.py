@@ -21,7 +21,7 @@ def read_lines(path: Path) -> list[str]:
 def words_in(cell: str, place: str) -> Any:
     """Words with spaces, commas or semicolons between; or a list, as JSON or pandas writes it."""
     if not re.search(r"""^'|["\u201c\[({|]""", cell):
-        return re.findall(r"[^\s,;\u3001\uff0c\uff1b]+", cell)
+        return re.findall(r"(?:[^\s,;\u3001\uff0c\uff1b]|(?<=\d),(?=\d))+", cell)  # "1,000" is one
     place += f' {cell[:60]!r} is neither plain words nor a list such as ["dog", "New York"]'
     return parse_json(cell if '"' in cell else cell.replace("'", '"'), place)
 
