@@ -130,13 +130,36 @@ def test_a_table_that_does_not_parse_is_refused_and_a_bare_quote_in_tsv_is_text(
         "id,body\n1,a": 'needs a "text" field',
         "text,Text\na,b": 'more than one "text" column',
         "id,text\n1,a, b": "line 2: more cells",
-        'text\n"never closed\nb': "line 3",
+        'text\n"never closed\nb': "line 2",
     }.items():
         (tmp_path / "a.csv").write_text(content)
         with pytest.raises(InputError, match=message):
             read_corpus(tmp_path / "a.csv")
     (tmp_path / "a.tsv").write_text('text\n"Go," she said.\nNo.\n')
     assert read_corpus(tmp_path / "a.tsv") == ['"Go," she said.', "No."]
+
+
+@pytest.mark.parametrize("mark", ["\t", ",", ";", ", "])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        'prompt|require\n"Get out|dog\nYesterday we|river\nHe was 6 feet 2"|bread',
+        'id|prompt\n1|"Get out\n\n2|He was 6 feet 2"\n3|We',
+        'prompt|require\n"Get out\nYesterday we|river\nHe was 6 feet 2"',
+    ],
+)
+def test_stray_quotation_marks_that_would_swallow_rows_are_refused_by_their_line(rows, mark):
+    with pytest.raises(InputError, match=r"line 2: a quotation mark .* line 4"):
+        read_prompts(written("a.csv", rows.replace("|", mark)))
+
+
+@pytest.mark.parametrize("mark", ["\t", ","])
+@pytest.mark.parametrize(
+    "cells", [["Dear Tom,\nWell, yes"], ["def f():\n\treturn"], ["1,000\tor\nso", "One.\nTwo."]]
+)
+def test_a_spreadsheets_cell_of_several_lines_is_one_prompt(cells, mark):
+    path = written("a.csv", f"prompt{mark}require\n" + "".join(f'"{c}"{mark}a\n' for c in cells))
+    assert [record["prompt"] for record in read_prompts(path)] == cells
 
 
 def written(name, content):

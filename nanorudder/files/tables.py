@@ -12,19 +12,44 @@ from disk import OtherContents, Records
 
 TABLES = (".csv", ".tsv")
 Rows = list[tuple[str, list[str]]]  # each with its place
+DOUBLE = "if a quotation mark is part of the text, double it and put its cell in quotation marks"
+
+
+def looks_like_rows(lines: list[str], row: list[str], mark: str, header: str) -> bool:
+    """Whether a row of several lines may be several rows, between two stray quotation marks."""
+    # In prose a space follows a comma. Between cells none does, unless one does in the header.
+    tight = mark != "\t" and f"{mark} " not in header
+    parting = rf"\S{mark}\S" if tight else rf"\S *{mark}"
+    # A program that writes tables doubles a cell's own quotation marks, and a person does not.
+    swallowed = any("\n" in cell and '"' not in cell and re.search(parting, cell) for cell in row)
+    return swallowed and all(line.count(mark) <= header.count(mark) for line in lines)
 
 
 def rows_of(path: Path, text: str, mark: str, quoting: Any = csv.QUOTE_MINIMAL) -> Rows:
     """The rows that hold something."""
     csv.field_size_limit(2**31 - 1)
-    lines = (line.rstrip(" \n") + "\n" for line in io.StringIO(text))
+    lines = [line.rstrip(" \n") + "\n" for line in io.StringIO(text)]
     reader = csv.reader(lines, delimiter=mark, quoting=quoting, skipinitialspace=True, strict=True)
+    found, first = [], 0  # each row, after the numbers of the lines before it and up to its end
     try:
-        return [(f"{path}, line {reader.line_num}", row) for row in reader if "".join(row).strip()]
+        for row in reader:
+            if "".join(row).strip():
+                found.append((first, reader.line_num, row))
+            first = reader.line_num
     except csv.Error as error:
         if mark == "\t" and quoting != csv.QUOTE_NONE:  # in much TSV, quotation marks are only text
             return rows_of(path, text, mark, csv.QUOTE_NONE)
-        raise InputError(f"{path}, line {reader.line_num}: {error}") from None
+        raise InputError(f"{path}, line {first + 1}: {error}; {DOUBLE}") from None
+    long = [(first, end, row) for first, end, row in found if end > first + 1]
+    if long and all(
+        looks_like_rows(lines[a:b], row, mark, lines[found[0][0]]) for a, b, row in long
+    ):
+        first, end, _ = long[0]
+        raise InputError(
+            f"{path}, line {first + 1}: a quotation mark opens a cell that runs on to line {end}, "
+            f"over what look like rows; {DOUBLE}"
+        )
+    return [(f"{path}, line {end}", row) for _, end, row in found]
 
 
 def header_of(text: str, key: str) -> re.Match | None:
