@@ -14,7 +14,7 @@ from nanorudder import Planner, generate, learned
 from nanorudder.cli import conversation
 from nanorudder.models.tokenizer import PretrainedTokenizer
 from nanorudder.writing import prompts
-from nanorudder.writing.generate import prepare
+from nanorudder.writing.generate import prepare, write
 
 TALK = [said("system", "be brief"), said("user", "hello"), said("assistant", "hi there ")]
 TALK += [said("user", "a question")]
@@ -37,6 +37,20 @@ def test_a_conversation_has_transformers_tokens_and_an_answer_is_continued(templ
     for prompt in (messages, {"messages": messages}, [messages]):
         [job] = prepare(Planner(run), prompt, 2)
         assert job.opening == expected and job.result.prompt == messages[-1 - goes_on]["content"]
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, TRIMMING])
+def test_a_begun_answer_that_ends_in_a_space_is_healed_with_a_hint_too(template):
+    save_chat_model(template)
+    run = trained(*TINY_FIT)
+    planner = Planner(run, [learned(run, ["we sang", "a song"])])
+    [job], [bare] = (prepare(planner, [TALK[1], said("assistant", a)], 3) for a in ("hi ", "hi"))
+    list(write(planner, [job]))
+    assert job.opening == bare.opening
+    hinted = prompts.hinted(run, job.request, "a song", job.healed)
+    assert hinted == prompts.hinted(run, bare.request, "a song")
+    whole = run.tokenizer.decode(job.opening + job.result.token_ids)
+    assert whole.rstrip("\ufffd").endswith("\nhi " + job.result.text)
 
 
 def test_hints_and_system_messages_work_without_a_system_role():

@@ -64,6 +64,12 @@ def with_note(messages: list[Message], before: str, after: str) -> list[Message]
     return [*messages[:last], noted, *messages[last + 1 :]]
 
 
+def without_healed(messages: list[Message], healed: str) -> list[Message]:
+    """Less the end of a begun answer, which its first new token writes again."""
+    last = messages[-1]
+    return [*messages[:-1], last | {"content": last["content"].removesuffix(healed)}]
+
+
 def fitted(tokenizer: Tokenizer, messages: list[Message], most: int) -> list[Message]:
     """Less the oldest turns, if it has more than `most` tokens. A system message stays."""
     if len(tokenizer.chat(messages)) <= most:

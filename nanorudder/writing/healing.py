@@ -2,7 +2,7 @@
 
 The model has hardly ever seen "the " or " ti" end a token. So those are taken off the prompt, and
 the first new token has to begin with their text. A whole word is left alone, or "Yesterday we"
-would become "Yesterday went".
+would become "Yesterday went". An answer that the assistant has begun is healed like a prompt.
 """
 
 from bisect import bisect_left, bisect_right
@@ -15,6 +15,7 @@ from torch import Tensor
 from bpe import Tokenizer, pieces_of
 from nanorudder.limits.layer import Layer
 from nanorudder.limits.spans import FirstToken
+from nanorudder.limits.spelling import fragment
 from nanorudder.writing.requests import Request, limit_of
 from runs import Run
 
@@ -67,8 +68,14 @@ def cut_short(run: Run, opening: list[int]) -> Iterator[tuple[int, str]]:
 
 def healed(run: Run, request: Request, opening: list[int]) -> tuple[list[int], str, Layer]:
     """The tokens to read, the text that was taken off them, and the limit to write under."""
-    if request.heal and not request.answer and len(opening) > 1:
+    if request.heal and request.before and len(opening) > 1:
+        if request.answer:  # a chat template may have trimmed what the assistant had begun
+            space = request.before[len(request.before.rstrip()) :]
+            if not run.tokenizer.decode(opening[-READ:]).endswith(space):
+                opening = [*opening, *fragment(run.tokenizer, space)]
         for count, piece in cut_short(run, opening):
+            if request.answer and not request.before.endswith(piece):
+                continue  # it reaches back into the template
             limit = limit_of(run, request, piece)
             first = beginning_with(run, piece)
             if any(limit.mask[token] and limit.after(token) for token in first):

@@ -1,7 +1,9 @@
 """From a request to the tokens that the model reads: its template, a note, and the hint."""
 
+from dataclasses import replace
+
 import plan
-from nanorudder.writing.chat import fitted, with_note
+from nanorudder.writing.chat import fitted, with_note, without_healed
 from nanorudder.writing.requests import Request
 from runs import Run
 
@@ -23,5 +25,6 @@ def opening(run: Run, request: Request, told: bool, hint: str = "") -> list[int]
 def hinted(run: Run, request: Request, hint: str, healed: str = "") -> list[int]:
     """The same after the hint, if there is one."""
     if hint and request.answer:
-        return opening(run, request, True, hint)
+        messages = without_healed(request.messages, healed)
+        return opening(run, replace(request, messages=messages), True, hint)
     return plan.after_hint(run, hint, request.prompt.removesuffix(healed))
