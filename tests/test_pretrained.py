@@ -227,7 +227,9 @@ def test_a_snapshot_that_has_lost_files_is_fetched_again(monkeypatch, lost):
     save_tokenizer()
     snapshot, fetched = Path("snapshots/abc").resolve(), []
 
-    def download(name, revision, allow_patterns):
+    def download(name, allow_patterns, revision=None, local_files_only=False):
+        if local_files_only:
+            raise FileNotFoundError
         fetched.append((name, revision))
         return shutil.copytree("model", snapshot, dirs_exist_ok=True)
 

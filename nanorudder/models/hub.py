@@ -47,7 +47,27 @@ def why_not_fetched(name: str, error: BaseException) -> str:
         return f"access to '{name}' was refused; check your token (`hf auth login`) and any proxy"
     if kinds & {"LocalEntryNotFoundError", "ConnectionError", "ConnectError"}:
         return f"'{name}' has not been downloaded, and huggingface.co cannot be reached"
-    return f"'{name}' cannot be fetched: {str(error).strip().splitlines()[:1]}"
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    return f"the download of '{name}' did not finish ({cause}); run the command again"
+
+
+def is_whole(folder: Path, *more: str) -> bool:
+    """Whether it has all that a model needs, which a cleaned cache or a broken download has not."""
+    needed = [folder / name for name in ("config.json", "tokenizer.json", *more)]
+    return all(map(os.path.exists, needed + weight_paths(folder)))
+
+
+def fetch(name: str, revision: str | None) -> Path:
+    """A model that is in the cache opens without a word to the hub, which may be slow to answer."""
+    from huggingface_hub import snapshot_download
+
+    files = SMALL_FILES + WEIGHTS
+    if revision is None:  # one is only named when the cache lacks some of its files
+        with suppress(OSError):
+            folder = Path(snapshot_download(name, allow_patterns=files, local_files_only=True))
+            if is_whole(folder, "tokenizer_config.json"):
+                return folder
+    return Path(snapshot_download(name, revision=revision, allow_patterns=files))
 
 
 def locate(name: str, revision: str | None = None) -> Path:
@@ -58,11 +78,8 @@ def locate(name: str, revision: str | None = None) -> Path:
         raise InputError(f"the folder {name} does not exist")
     else:
         require("hf", "huggingface_hub")
-        from huggingface_hub import snapshot_download
-
         try:
-            files = SMALL_FILES + WEIGHTS
-            folder = Path(snapshot_download(name, revision=revision, allow_patterns=files))
+            folder = fetch(name, revision)
         except Exception as error:
             raise InputError(why_not_fetched(name, error)) from None
     if not (folder / "config.json").exists():
@@ -108,8 +125,7 @@ def locate_again(origin: dict[str, Any], run: Path) -> Path:
     """The model that a run was fitted on."""
     folder, name = Path(origin["folder"]), origin["name"]
     downloaded = folder.parent.name == "snapshots"  # and named after its revision
-    needed = [folder / "config.json", folder / "tokenizer.json", *weight_paths(folder)]
-    if downloaded and not all(map(os.path.exists, needed)):  # the hub's cache has been cleaned
+    if downloaded and not is_whole(folder):  # the hub's cache has been cleaned
         return locate(name, revision=folder.name)
     if not folder.is_dir():
         if not os.path.isdir(name):
