@@ -336,11 +336,10 @@ class Step(NamedTuple):
 def search(planner: Planner, drafts: Drafts, seeds: list[int]) -> Iterator[Step]:
     """Extend the drafts until all are done. Yields after each token."""
     settings = drafts.settings
-    generators = [torch.Generator().manual_seed(seed) for seed in seeds]  # one for each prompt
     R, V = drafts.log_p.shape
     for t in count(1):
-        noise = settings.temperature * gumbel(generators, settings.drafts * V).view(R, V)
-        noise = noise.to(drafts.z.device)
+        keys = [(seed, draft, t - 1) for seed in seeds for draft in range(settings.drafts)]
+        noise = settings.temperature * gumbel(keys, V, drafts.z.device)
         planned = gate(planner, drafts, noise)
 
         # Propose. With Gumbel noise, the K best scores are K different samples from q.

@@ -367,35 +367,35 @@ class Prefixes:
         return self.model.predictor(z, actions)
 
 
+def gumbel(seeds: Sequence[tuple[int, ...]], size: int, device: torch.device) -> Tensor:
+    """Noise (seeds, size) for the Gumbel-max trick, which is how all text is sampled here.
+
+    argmax(logits + temperature * noise) is a sample from softmax(logits / temperature), and the K
+    highest are K different samples. Each row depends only on its own seed, so a text gets the same
+    noise alone and in any batch.
+    """
+    uniform = torch.empty(len(seeds), size, device=device)
+    for row, seed in zip(uniform, seeds, strict=True):
+        row.uniform_(1e-20, 1, generator=torch.Generator(device).manual_seed(hash(seed)))
+    return uniform.log_().neg_().log_().neg_()  # -log(-log u), in place because it is large
+
+
 @torch.no_grad()
 def sample(
     prefixes: Prefixes, length: int, seed: int, temperature: float = 1.0, barred: Sequence[int] = ()
 ) -> tuple[Tensor, Tensor]:
     """The model's own continuations: their tokens (R, T), and the state h (R, T, C) after each."""
-    generators = [torch.Generator().manual_seed(seed + row) for row in range(len(prefixes.h))]
     written, states = [], []
-    for _ in range(length):
-        logits = prefixes.logits / temperature
-        for token in barred:
-            logits[:, token] = -torch.inf
-        cumulative = logits.softmax(-1).cumsum(-1)
-        drawn = 1 - torch.stack([torch.rand(1, generator=each) for each in generators])
-        tokens = torch.searchsorted(cumulative, drawn.to(logits.device) * cumulative[:, -1:])[:, 0]
+    for step in range(length):
+        logits = prefixes.logits
+        noise = gumbel([(seed, step)], logits.numel(), logits.device).view_as(logits)
+        scores = logits + temperature * noise
+        scores[:, list(barred)] = -torch.inf
+        tokens = scores.argmax(-1)
         prefixes.append(tokens.tolist())
         written.append(tokens)
         states.append(prefixes.h)
     return torch.stack(written, dim=1), torch.stack(states, dim=1)
-
-
-def gumbel(generators: list[torch.Generator], size: int) -> Tensor:
-    """Noise (B, size) for which argmax(logits + noise) is a sample from softmax(logits).
-
-    Each prompt has its own generator, so it gets the same noise alone and in any batch.
-    """
-    uniform = torch.empty(len(generators), size)
-    for row, generator in zip(uniform, generators, strict=True):
-        row.uniform_(1e-20, 1, generator=generator)
-    return uniform.log_().neg_().log_().neg_()  # -log(-log u), in place because it is large
 
 
 # ---------------------------------------------------------------------------------------------

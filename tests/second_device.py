@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_a
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 DEVICE = torch.device("lazy", 0)  # a device type that every build knows, and nothing here uses
+CPU_GENERATOR = torch.Generator
 INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")  # these take CPU indices
 WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount")
 
@@ -45,6 +46,14 @@ class Remote(torch.Tensor):
         raise RuntimeError("used outside SecondDevice")
 
 
+class Generator(CPU_GENERATOR):
+    """Stands for a generator that was made for the second device."""
+
+
+def generator(device="cpu"):
+    return Generator() if torch.device(device).type == DEVICE.type else CPU_GENERATOR(device)
+
+
 class Kernels(TorchDispatchMode):
     def __init__(self, waits, copies):
         super().__init__()
@@ -66,7 +75,7 @@ class Kernels(TorchDispatchMode):
             self.waits += [name for i in args[1] if i is not None and i.dtype == torch.bool]
         if name != "copy_" and any(x.dim() and not isinstance(x, Remote) for x in tensors * remote):
             raise RuntimeError(f"{name}: expected all tensors to be on the same device")
-        if kwargs.get("generator") is not None:
+        if kwargs.get("generator") is not None and not isinstance(kwargs["generator"], Generator):
             raise RuntimeError(f"{name}: a CPU's generator cannot fill a tensor on another device")
         if name in WAITING or not there:
             self.waits.append(name)
@@ -90,12 +99,14 @@ class SecondDevice(TorchFunctionMode):
         self.kernels = Kernels(self.waits, self.copies)
 
     def __enter__(self):
+        torch.Generator = generator
         self.kernels.__enter__()
         return super().__enter__()
 
     def __exit__(self, *error):
         super().__exit__(*error)
         self.kernels.__exit__(*error)
+        torch.Generator = CPU_GENERATOR
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         """Tensors from lists are made below the dispatcher, so they are made here instead."""

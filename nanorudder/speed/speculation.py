@@ -5,11 +5,11 @@ the weights. So the encoder reads each token together with guesses at the next. 
 comes true, its state is there already. The text is the same as without the guesses.
 """
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor
 
 from nanorudder.speed.cache import CachedPrefixes
@@ -60,14 +60,14 @@ class GuessingPrefixes(CachedPrefixes):
         self.common, self.token_head = shortlist(run)
         self.count = count
         self.temperature = temperature
-        self.generator = torch.Generator().manual_seed(seed)
+        self.seeds = ((seed, 0, step) for step in itertools.count(1))  # as in plan.search
         self.noise: list[Tensor] = []  # of the tokens after the one that comes next
         self.saved = False  # whether the last token needed no pass
         super().__init__(model, prompts, drafts)
         self.noise = [self.draw() for _ in range(DEPTH)]
 
     def draw(self) -> Tensor:
-        noise = gumbel([self.generator], self.model.config.vocab)[0].to(self.device)
+        noise = gumbel([next(self.seeds)], self.model.config.vocab, self.device)[0]
         return self.temperature * noise[self.common]
 
     def read(self) -> None:
