@@ -15,6 +15,8 @@ from functools import lru_cache
 from itertools import groupby, pairwise
 from typing import Protocol
 
+import torch
+
 END_OF_TEXT = 256
 GAP = -1  # between words
 UNMERGED = 2**31  # the token of a pair that has none
@@ -46,6 +48,43 @@ def pieces_of(tokenizer: Tokenizer) -> list[str]:
     lead = tokenizer.encode("a")
     skip = len(tokenizer.decode(lead))
     return [tokenizer.decode([*lead, token])[skip:] for token in range(tokenizer.size)]
+
+
+@lru_cache(4)
+def spellings(tokenizer: Tokenizer) -> list[bytes]:
+    """The bytes of each token, which may be only a part of a character."""
+    pieces = enumerate(pieces_of(tokenizer))
+    return [tokenizer.spelling(t) if "\ufffd" in piece else piece.encode() for t, piece in pieces]
+
+
+def rest_of_character(spelling: bytes) -> bytes | None:
+    """The fewest bytes after which these are valid UTF-8, or None if they never can be."""
+    for ending in (b"", b"\x80", b"\x80" * 2, b"\xbf" * 2, b"\x80" * 3, b"\xbf" * 3):
+        try:
+            (spelling + ending).decode()
+        except UnicodeDecodeError:
+            continue
+        return ending
+    return None
+
+
+def fits(begun: bytes, spelling: bytes, room: int) -> bool:
+    """Whether a token may follow the bytes of an unfinished character, with `room` tokens left."""
+    if begun and not b"\x80" <= spelling < b"\xc0":  # only such a byte continues a character
+        return False
+    rest = rest_of_character(begun + spelling)
+    return rest is not None and len(rest) < room
+
+
+@lru_cache(128)
+def fitting_tokens(
+    tokenizer: Tokenizer, begun: bytes, room: int, may_end: bool, vocab: int, device: torch.device
+) -> torch.Tensor:
+    """(V,) true for each token that `fits`. An end token may only follow a whole character."""
+    allowed = [fits(begun, spelling, room) for spelling in spellings(tokenizer)]
+    for token in tokenizer.ends:
+        allowed[token] = may_end and not begun
+    return torch.tensor((allowed + [False] * vocab)[:vocab], device=device)
 
 
 @lru_cache(1)

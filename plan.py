@@ -26,13 +26,12 @@ is the folder nanorudder/, which adds pretrained models, chat and more. This scr
 """
 
 import argparse
+import copy
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import count, zip_longest
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -41,6 +40,7 @@ from torch import Tensor
 import console
 import disk
 import runs
+from bpe import fitting_tokens, spellings
 from console import InputError, checked, say, visible
 from costs import Cost, above_floor, check_name, heading, learned, open_critic, token_gains
 from nce_train import CONTINUATION, Residual, evidence, open_residual
@@ -56,7 +56,6 @@ DRAFTS = 4  # more find a lower energy, and each takes the encoder's time
 CANDIDATES = 16  # more steer harder, and cost little when their states are imagined
 BLOCK = 4  # tokens between prunings: fewer prune a topic's first word before it has paid off
 ECHO = 0.4  # without it, the likeliest text is a loop
-HINT = 0.7  # how far the proposal follows the hint: further is surer, and refers back to it
 VETO = 2.0  # what a guardrail's own tokens cost: enough to overrule a task
 # The other modes'.
 PUSH = 0.7  # what the tokens that a gradient favours gain in log q, times gamma
@@ -64,90 +63,14 @@ ROUTE = 3  # steps that mpc imagines after the next token
 # Sizes.
 RECENT = 128  # tokens within which echo notices a phrase,
 RECENT_WORDS = 40  # and a word: a long text has to be free to name its subject again
-HINTED_PROMPT = 32  # tokens of the prompt that follow the hint; from further away it does nothing
-HINT_CONTEXT = 256  # a model with a shorter context has no room for a hint
 NEVER = -1e9  # the logit of a token that may not come; finite, so that differences are never NaN
 
 
 # ---------------------------------------------------------------------------------------------
-# The energy. A term takes tokens (R, K) and the states (S, R, K, C) that follow each, real or
-# imagined, and gives their cost (R, K): zero at best, and about 1 at worst. To add one, write such
-# a function and list it in TERMS; that turns the search on, as a task does. Where many tokens share
-# one state, the states are (S, R, 1, C), so a term should broadcast.
+# The planner: what is wanted, and how to search for it.
 
-
-def task(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
-    """How far from the examples the text is heading, by the critic, on average over the states."""
-    lacks = [torch.zeros_like(tokens, dtype=states.dtype)]
-    for cost in planner.tasks:
-        if cost.reads_states:
-            lacks.append(cost.weight * cost.task(planner.critic(states)).mean(0))
-        elif cost.actions is not None and planner.action:  # a cost that reads tokens alone
-            lacks.append(cost.weight * (1 - cost.own(tokens)))
-    # Several tasks add up as a distance does, so that the one that is furthest away counts most.
-    return torch.stack(torch.broadcast_tensors(*lacks)).norm(dim=0)
-
-
-def guardrail(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
-    """The worst of the states, and a veto on the token if it is one of the examples' own."""
-    charge = torch.zeros_like(tokens, dtype=states.dtype)
-    for cost in planner.guards:
-        charge = charge + cost.weight * cost.guardrail(states).amax(0)
-        if planner.action:
-            charge = charge + cost.weight * VETO * cost.own(tokens)
-    return charge
-
-
-def implausibility(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
-    return planner.gamma * -drafts.log_p.gather(1, tokens)
-
-
-def echo(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
-    """ECHO for a token that repeats a content word, or that completes a repeat of three tokens."""
-    run = planner.run
-    stems = run.stems[drafts.recent[:, -RECENT_WORDS:]]
-    used = torch.zeros_like(drafts.log_p).scatter(1, stems, 1)  # (R, V)
-    same_word = (used.gather(1, run.stems[tokens]) > 0) & run.content[tokens]
-    same_phrase = repeats_three(drafts, tokens, drafts.recent) & ~run.ends[tokens]
-    return ECHO * (same_word | same_phrase)
-
-
-def repeats_three(drafts: "Drafts", tokens: Tensor, earlier: Tensor) -> Tensor:
-    """Whether a draft's last two tokens, and then each of these, also stand in `earlier` (R, T)."""
-    first = earlier[:, :-2] == drafts.recent[:, -2:-1]
-    second = earlier[:, 1:-1] == drafts.recent[:, -1:]
-    thirds = torch.zeros_like(drafts.log_p).scatter_add(1, earlier[:, 2:], (first & second).float())
-    return thirds.gather(1, tokens) > 0
-
-
-def residual(planner: "Planner", drafts: "Drafts") -> Tensor:
-    """A term (R,) on whole drafts. It corrects -log p, so it has the same weight."""
-    if not (isinstance(planner.residual, Residual) and drafts.settings.drafts > 1):
-        return drafts.z.new_zeros(len(drafts.z))
-    return planner.gamma * planner.residual(drafts.prompts, drafts.tokens, drafts.evidence)
-
-
-Term = Callable[["Planner", "Drafts", Tensor, Tensor], Tensor]
+Term = Callable[["Planner", "Drafts", Tensor, Tensor], Tensor]  # see "The energy" below
 DraftTerm = Callable[["Planner", "Drafts"], Tensor]
-TERMS: list[Term] = [task, guardrail, implausibility, echo]
-DRAFT_TERMS: list[DraftTerm] = [residual]
-
-
-def token_energy(planner: "Planner", drafts: "Drafts", tokens: Tensor, states: Tensor) -> Tensor:
-    """(terms, R, K): what each of the planner's terms charges for some next tokens."""
-    costs = [term(planner, drafts, tokens, states) for term in planner.terms]
-    return torch.stack([cost.expand(tokens.shape).float() for cost in costs])
-
-
-def draft_energy(planner: "Planner", drafts: "Drafts") -> Tensor:
-    """(terms, R): each term of E. Drafts are compared by their means, or the shortest would win."""
-    lengths = drafts.z.new_tensor([max(1, len(tokens)) for tokens in drafts.tokens])
-    whole = [term(planner, drafts) for term in planner.draft_terms]
-    return torch.stack([*(drafts.paid / lengths), *whole])
-
-
-# ---------------------------------------------------------------------------------------------
-# What the loop works with: a planner, its settings, limits, prompts and drafts.
 
 
 @dataclass
@@ -230,159 +153,259 @@ def choose_settings(planner: Planner, limited: bool = False) -> Settings:
     return Settings("energy", cooler, drafts, candidates, real, horizon)
 
 
-class Limit(Protocol):
-    """What a text must keep to, whatever its energy. It never changes: `after` gives a new one."""
-
-    @property
-    def done(self) -> bool: ...
-    @property
-    def mask(self) -> Tensor:
-        """(V,) false for the tokens that may not come next."""
-
-    def wanted(self) -> dict[int, float]:
-        """Tokens that it needs, each with a bonus for its log-probability."""
-
-    def after(self, token: int) -> "Limit | None":
-        """The limit after one more token, or None if that token would break it."""
-
-    def ended(self) -> "Limit":
-        """The limit of a text that goes no further."""
+# ---------------------------------------------------------------------------------------------
+# The drafts: the texts that are being written, which are called beams elsewhere.
 
 
 @dataclass(frozen=True)
-class Length:
-    """The only limit in this file. The package adds bans, required words and patterns."""
+class Limit:
+    """What a text must keep to, whatever its energy: a length, and whole UTF-8 characters."""
 
-    writable: Tensor  # (V,) false for the tokens that may never come
-    ends: list[int]  # the tokens that end a text
+    run: Run
     room: int  # tokens that are left
-    least: float = 0  # tokens that have to come before an end token
-    over: bool = False
+    may_end: bool = True  # whether an end token may come
+    begun: bytes = b""  # the first bytes of an unfinished character
+    over: bool = False  # whether an end token has come
 
     @property
     def done(self) -> bool:
         return self.over or self.room <= 0
 
-    @cached_property
+    @property
     def mask(self) -> Tensor:
-        return self.writable.index_fill(0, torch.tensor(self.ends), self.least <= 0)
+        """(V,) true for the tokens that may come next."""
+        run = self.run
+        room = min(self.room, 4)  # no character has more bytes
+        vocab = run.model.config.vocab
+        return fitting_tokens(run.tokenizer, self.begun, room, self.may_end, vocab, run.device)
 
-    def wanted(self) -> dict[int, float]:
-        return {}
-
-    def after(self, token: int) -> "Length":
-        return Length(self.writable, self.ends, self.room - 1, self.least - 1, token in self.ends)
-
-    def ended(self) -> "Length":
-        return replace(self, over=True)
+    def after(self, token: int) -> "Limit":
+        spelling = self.begun + spellings(self.run.tokenizer)[token]
+        whole = len(spelling.decode(errors="ignore").encode())
+        over = token in self.run.tokenizer.ends
+        return replace(self, room=self.room - 1, begun=spelling[whole:], over=over)
 
 
 class Prompt(NamedTuple):
     tokens: list[int]
-    hinted: list[int]  # the same after the hint; empty if there is none
     limit: Limit
+    seed: int
 
 
-@dataclass
 class Drafts:
-    """The texts that a search is writing. Each list and each tensor has a row for each draft."""
+    """D drafts of each prompt. They change as they grow; each list and tensor has a row for each.
 
-    settings: Settings
-    prefixes: Prefixes  # with a hint it has R more rows: the same drafts, read after the hint
-    prompts: list[list[int]]
-    tokens: list[list[int]]  # written so far, with the end token if one has come
-    limits: list[Limit]
-    recent: Tensor  # (R, RECENT) the last tokens written, after end tokens as padding
-    z: Tensor  # (R, C) the state after the last token
-    paid: Tensor  # (terms, R) each term's sum over the tokens so far
-    evidence: Tensor  # (R, C + 3) running means of nce_train.evidence, for the residual
-    route: Tensor  # (R, S, C) mpc's plan
-    logits: Tensor  # (1 or 2, R, V) for the next token: the model's own, then those after the hint
+    The package's subclass adds a hint and hard limits, in `read_logits` and `choose`.
+    """
 
-    @property
-    def hinted(self) -> bool:
-        return len(self.logits) > 1
+    def __init__(
+        self, planner: Planner, settings: Settings, prompts: list[Prompt], prefixes: Prefixes
+    ) -> None:
+        rows = [prompt for prompt in prompts for _ in range(settings.drafts)]
+        self.model = planner.run.model
+        self.settings = settings
+        self.prefixes = prefixes  # the encoder's view of the drafts
+        self.prompts = [prompt.tokens for prompt in rows]
+        self.seeds = [
+            (prompt.seed, draft) for prompt in prompts for draft in range(settings.drafts)
+        ]
+        self.limits = [prompt.limit for prompt in rows]
+        self.tokens: list[list[int]] = [[] for _ in rows]  # written so far
+        self.steps = 0
+        self.z = self.model.state(prefixes.h)  # (R, C) the state after the last token
+        R, C = self.z.shape
+        self.recent = torch.full((R, RECENT), planner.run.tokenizer.eos, device=self.z.device)
+        self.paid = self.z.new_zeros(len(planner.terms), R)  # each term's sum over the tokens
+        self.evidence = self.z.new_zeros(R, C + 3)  # what the residual energy judges by
+        self.route = self.z.new_zeros(R, settings.horizon + 1, C)  # mpc's plan
 
-    @cached_property
-    def readings(self) -> Tensor:
-        """(1 or 2, R, V): the logits as log-probabilities among the tokens that may come."""
-        masks = torch.stack([limit.mask for limit in self.limits]).to(self.z.device)
-        return self.logits.where(masks, NEVER).log_softmax(-1)
+    def read_logits(self) -> None:
+        """Work out what the model expects next, among the tokens that the limits allow."""
+        self.allowed = torch.stack([limit.mask for limit in self.limits])  # (R, V)
+        self.log_p = self.prefixes.logits.where(self.allowed, NEVER).log_softmax(-1)
+        self.bonus = self.z.new_zeros(())  # added to log p when tokens are proposed
 
-    @property
-    def log_p(self) -> Tensor:
-        return self.readings[0]
+    def imagine(self, z: Tensor, tokens: Tensor) -> Tensor:
+        """The states (R, K, C) that some tokens (R, K) would lead to."""
+        return self.model.imagine(z, tokens)
+
+    def choose(self, ranked: Tensor, scores: Tensor) -> list[tuple[int, Limit]]:
+        """Each draft's next token, which is the first of its candidates, and its limit then."""
+        best = ranked[:, 0].tolist()
+        return [(token, limit.after(token)) for token, limit in zip(best, self.limits, strict=True)]
+
+    def keep(self, rows: list[int]) -> None:
+        """Row i becomes a copy of rows[i]."""
+        self.prefixes.keep(rows)
+        self.tokens = [self.tokens[row] for row in rows]
+        self.limits = [self.limits[row] for row in rows]
+        index = torch.tensor(rows, device=self.z.device)
+        self.z = self.z[index]
+        self.recent = self.recent[index]
+        self.paid = self.paid[:, index]
+        self.evidence = self.evidence[index]
+        self.route = self.route[index]
 
 
-class Step(NamedTuple):
-    """What the loop did for one token, for whoever wants to watch."""
+# ---------------------------------------------------------------------------------------------
+# The energy. A term takes tokens (R, K) and the states (S, R, K, C) that follow each, real or
+# imagined, and gives their cost (R, K): zero at best, and about 1 at worst. To add one, write such
+# a function and list it in TERMS; that turns the search on, as a task does. Where many tokens share
+# one state, the states are (S, R, 1, C), so a term should broadcast.
 
-    before: Drafts
-    planned: Tensor  # (R,) whether the gate was open
-    candidates: Tensor  # (R, K)
-    costs: Tensor | None  # (terms, R, K), if there were candidates to choose among
-    ranks: Tensor | None  # (R, K) by which they were chosen: the lowest is the best
-    after: Drafts
-    compared: Tensor | None  # (terms, R) the terms of E, if the drafts were pruned
-    kept: list[int]  # the rows of `after` that go on
+
+def task(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
+    """How far from the examples the text is heading, by the critic, on average over the states."""
+    lacks = [torch.zeros_like(tokens, dtype=states.dtype)]
+    for cost in planner.tasks:
+        if cost.reads_states:
+            lacks.append(cost.weight * cost.task(planner.critic(states)).mean(0))
+        elif cost.actions is not None and planner.action:  # a cost that reads tokens alone
+            lacks.append(cost.weight * (1 - cost.own(tokens)))
+    # Several tasks add up as a distance does, so that the one that is furthest away counts most.
+    return torch.stack(torch.broadcast_tensors(*lacks)).norm(dim=0)
+
+
+def guardrail(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
+    """The worst of the states, and a veto on the token if it is one of the examples' own."""
+    charge = torch.zeros_like(tokens, dtype=states.dtype)
+    for cost in planner.guards:
+        charge = charge + cost.weight * cost.guardrail(states).amax(0)
+        if planner.action:
+            charge = charge + cost.weight * VETO * cost.own(tokens)
+    return charge
+
+
+def implausibility(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
+    return planner.gamma * -drafts.log_p.gather(1, tokens)
+
+
+def echo(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
+    """ECHO for a token that repeats a content word, or that completes a repeat of three tokens."""
+    run = planner.run
+    stems = run.stems[drafts.recent[:, -RECENT_WORDS:]]
+    used = torch.zeros_like(drafts.log_p).scatter(1, stems, 1)  # (R, V)
+    same_word = (used.gather(1, run.stems[tokens]) > 0) & run.content[tokens]
+    same_phrase = repeats_three(drafts, tokens, drafts.recent) & ~run.ends[tokens]
+    return ECHO * (same_word | same_phrase)
+
+
+def repeats_three(drafts: Drafts, tokens: Tensor, earlier: Tensor) -> Tensor:
+    """Whether a draft's last two tokens, and then each of these, also stand in `earlier` (R, T)."""
+    first = earlier[:, :-2] == drafts.recent[:, -2:-1]
+    second = earlier[:, 1:-1] == drafts.recent[:, -1:]
+    thirds = torch.zeros_like(drafts.log_p).scatter_add(1, earlier[:, 2:], (first & second).float())
+    return thirds.gather(1, tokens) > 0
+
+
+def residual(planner: Planner, drafts: Drafts) -> Tensor:
+    """A term (R,) on whole drafts. It corrects -log p, so it has the same weight."""
+    if not (isinstance(planner.residual, Residual) and drafts.settings.drafts > 1):
+        return drafts.z.new_zeros(len(drafts.z))
+    return planner.gamma * planner.residual(drafts.prompts, drafts.tokens, drafts.evidence)
+
+
+TERMS: list[Term] = [task, guardrail, implausibility, echo]
+DRAFT_TERMS: list[DraftTerm] = [residual]
+
+
+def token_energy(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
+    """(terms, R, K): what each of the planner's terms charges for some next tokens."""
+    costs = [term(planner, drafts, tokens, states) for term in planner.terms]
+    return torch.stack([cost.expand(tokens.shape).float() for cost in costs])
+
+
+def draft_energy(planner: Planner, drafts: Drafts) -> Tensor:
+    """(terms, R): each term of E. Drafts are compared by their means, or the shortest would win."""
+    lengths = drafts.z.new_tensor([max(1, len(tokens)) for tokens in drafts.tokens])
+    whole = [term(planner, drafts) for term in planner.draft_terms]
+    return torch.stack([*(drafts.paid / lengths), *whole])
 
 
 # ---------------------------------------------------------------------------------------------
 # The loop.
 
 
+class Step(NamedTuple):
+    """What the loop did for one token, for whoever wants to watch."""
+
+    planned: list[bool]  # for each row, whether the gate was open
+    candidates: Tensor  # (R, K)
+    costs: Tensor | None  # (terms, R, K), if there were candidates to choose among
+    ranks: Tensor | None  # (R, K) by which they were chosen: the lowest is the best
+    compared: Tensor | None  # (terms, R) the terms of E, if the drafts are about to be pruned
+    kept: list[int]  # the rows that go on
+
+
 @torch.inference_mode(False)  # some modes take gradients, even if the caller takes none
 @torch.no_grad()
-def search(planner: Planner, drafts: Drafts, seeds: list[int]) -> Iterator[Step]:
+def search(planner: Planner, drafts: Drafts) -> Iterator[Step]:
     """Extend the drafts until all are done. Yields after each token."""
     settings = drafts.settings
-    R, V = drafts.log_p.shape
-    for t in count(1):
-        keys = [(seed, draft, t - 1) for seed in seeds for draft in range(settings.drafts)]
-        noise = settings.temperature * gumbel(keys, V, drafts.z.device)
+    while not all(limit.done for limit in drafts.limits):
+        drafts.read_logits()
+        seeds = [(*seed, drafts.steps) for seed in drafts.seeds]
+        noise = settings.temperature * gumbel(seeds, drafts.log_p.size(1), drafts.z.device)
         planned = gate(planner, drafts, noise)
 
         # Propose. With Gumbel noise, the K best scores are K different samples from q.
         log_q = drafts.log_p
-        if planned.any():
-            log_q = MODES[settings.mode](planner, drafts).where(planned[:, None], log_q)
-        scores = log_q + bonus(drafts) + noise
+        if any(planned):
+            is_open = torch.tensor(planned, device=noise.device)[:, None]
+            log_q = MODES[settings.mode](planner, drafts).where(is_open, log_q)
+        scores = (log_q + drafts.bonus + noise).where(drafts.allowed, -torch.inf)
         candidates = scores.topk(settings.candidates).indices  # (R, K)
 
         # Imagine where each candidate leads, and put the best first. The score takes the place of
         # log p here, so they are ranked by task + guardrail + echo - gamma * score.
         ranked, costs, ranks = candidates, None, None
-        if settings.candidates > 1 and planned.any():
+        if settings.candidates > 1 and any(planned):
             states = futures(planner, drafts, candidates, planned)
             costs = token_energy(planner, drafts, candidates, states)
             ranks = costs.sum(0) + planner.gamma * (drafts.log_p - scores).gather(1, candidates)
             order = ranks.argsort(dim=1, stable=True)
-            ranked = candidates.gather(1, order).where(planned[:, None], candidates)
+            ranked = candidates.gather(1, order).where(is_open, candidates)
 
-        # Encode the first that the limit allows, and pay the same terms on the real state.
-        after = extend(planner, drafts, ranked, scores, planned)
+        # Encode the best, and pay the same terms on the real state.
+        extend(planner, drafts, drafts.choose(ranked, scores))
 
         # Prune: of each prompt's drafts, the better half take the place of the worse.
-        compared, kept = None, list(range(R))
-        if settings.drafts > 1 and t % BLOCK == 0:
-            compared = draft_energy(planner, after)
+        compared, kept = None, list(range(len(planned)))
+        if settings.drafts > 1 and drafts.steps % BLOCK == 0:
+            compared = draft_energy(planner, drafts)
             kept = better_half(compared.sum(0), settings.drafts)
-        yield Step(drafts, planned, candidates, costs, ranks, after, compared, kept)
-        if all(limit.done for limit in after.limits):
-            return
-        drafts = after if compared is None else keep(after, kept)
+        yield Step(planned, candidates, costs, ranks, compared, kept)
+        if compared is not None:
+            drafts.keep(kept)
 
 
-def futures(planner: Planner, drafts: Drafts, candidates: Tensor, planned: Tensor) -> Tensor:
+def gate(planner: Planner, drafts: Drafts, noise: Tensor) -> list[bool]:
+    """For each row, whether to plan this token: if the model is in doubt, or a guardrail objects.
+
+    Otherwise the mode's proposal and the candidates' states are skipped, and the token is simply
+    a sample from p, at the same temperature. By default the threshold is 0, and all are planned.
+    """
+    live = [drafts.settings.mode != "free" and not limit.done for limit in drafts.limits]
+    if not (any(live) and planner.plan_if_entropy):
+        return live
+    doubt = torch.special.entr(drafts.log_p.exp()).sum(-1) > planner.plan_if_entropy
+    if planner.guards:
+        sampled = (drafts.log_p + drafts.bonus + noise).argmax(-1, keepdim=True)
+        states = futures(planner, drafts, sampled, live)
+        doubt |= guardrail(planner, drafts, sampled, states)[:, 0] > 0
+    return [a and b for a, b in zip(live, doubt.tolist(), strict=True)]
+
+
+def futures(planner: Planner, drafts: Drafts, candidates: Tensor, planned: list[bool]) -> Tensor:
     """The states (S, R, K, C) after the candidates (R, K). This is where the predictor decides."""
     run = planner.run
     now = drafts.z[:, None].expand(-1, candidates.size(1), -1)
     if drafts.settings.real:
-        rows = planned.nonzero()[:, 0]
-        h = drafts.prefixes.peek(rows.tolist(), candidates[rows])
-        z = now.index_copy(0, rows, run.model.state(h))
+        rows = [row for row, is_planned in enumerate(planned) if is_planned]
+        z = now.clone()
+        z[rows] = run.model.state(drafts.prefixes.peek(rows, candidates[rows]))
     elif planner.imagined:
-        z = drafts.prefixes.predict(now, run.model.action(candidates))
+        z = drafts.imagine(now, candidates)
     else:
         z = now  # so only the terms on tokens tell the candidates apart
     # The state after an end token belongs to the next document, so the text keeps the one it has.
@@ -394,119 +417,40 @@ def onwards(run: Run, drafts: Drafts, z: Tensor) -> Tensor:
     states = [z]
     for _ in range(drafts.settings.horizon):
         action = run.expected_action(states[-1].detach())
-        states.append(drafts.prefixes.predict(states[-1], action))
+        states.append(run.model.predictor(states[-1], action))
     return torch.stack(states)
 
 
-def bonus(drafts: Drafts) -> Tensor:
-    """(R, V) for the tokens that the limits want. `Length` wants none."""
-    found = torch.zeros_like(drafts.log_p)
-    for row, limit in enumerate(drafts.limits):
-        if wanted := limit.wanted():
-            found[row, list(wanted)] = found.new_tensor(list(wanted.values()))
-    return found
+def extend(planner: Planner, drafts: Drafts, choices: list[tuple[int, Limit]]) -> None:
+    """Give each draft its token, and charge it for that. Those that are done stay as they are."""
+    run = planner.run
+    live = [not limit.done for limit in drafts.limits]
+    chosen = [token if live[row] else run.tokenizer.eos for row, (token, _) in enumerate(choices)]
+    drafts.prefixes.append([None if token in run.tokenizer.ends else token for token in chosen])
+    z = run.model.state(drafts.prefixes.h)
 
+    tokens, pays = torch.tensor([chosen, live], device=z.device)  # (R,) each
+    costs = token_energy(planner, drafts, tokens[:, None], z[None, :, None])
+    drafts.paid = drafts.paid + pays * costs[..., 0]
+    drafts.steps += 1
+    if isinstance(planner.residual, Residual):
+        found = evidence(z, drafts.log_p, tokens)
+        drafts.evidence = drafts.evidence.lerp(
+            found, pays[:, None] / min(drafts.steps, CONTINUATION)
+        )
 
-def first_allowed(limit: Limit, ranked: list[int], scores: Tensor, eos: int) -> tuple[int, Limit]:
-    """The best token that keeps a limit, and the limit after it. If none does, the text ends."""
-
-    def in_order() -> Iterator[int]:
-        yield from ranked
-        best_first = scores.argsort(descending=True).cpu()
-        order = best_first[limit.mask[best_first]].tolist()
-        yield from order[:64]
-        yield from limit.wanted()  # before the long tail, which is slow to try
-        yield from order[64:]
-
-    for token in in_order():
-        if limit.mask[token] and (later := limit.after(token)):
-            return token, later
-    return eos, limit.ended()
-
-
-def extend(
-    planner: Planner, drafts: Drafts, ranked: Tensor, scores: Tensor, planned: Tensor
-) -> Drafts:
-    """The drafts with one more token each. Those that are done stay as they are."""
-    run, eos = planner.run, planner.run.tokenizer.eos
-    chosen, written, limits = [], [], []
-    for row, best in enumerate(ranked.tolist()):
-        token, so_far, limit = eos, drafts.tokens[row], drafts.limits[row]
-        if not limit.done:
-            token, limit = first_allowed(limit, best, scores[row], eos)
-            so_far = [*so_far, token]
-        chosen.append(token)
-        written.append(so_far)
-        limits.append(limit)
-
-    read = [None if token in run.tokenizer.ends else token for token in chosen]
-    drafts.prefixes.append(read * len(drafts.logits))
-    z = run.model.state(drafts.prefixes.h[: len(chosen)])
-
-    tokens = torch.tensor(chosen, device=z.device)[:, None]
-    live = z.new_tensor([not limit.done for limit in drafts.limits])
-    paid = drafts.paid + live * token_energy(planner, drafts, tokens, z[None, :, None])[..., 0]
-    means = drafts.evidence
-    if isinstance(planner.residual, Residual) and drafts.settings.drafts > 1:
-        share = live / z.new_tensor([min(max(1, len(each)), CONTINUATION) for each in written])
-        means = means.lerp(evidence(z, drafts.log_p, tokens[:, 0]), share[:, None])
-    return replace(
-        drafts,
-        tokens=written,
-        limits=limits,
-        recent=torch.cat((drafts.recent[:, 1:], tokens), dim=1),
-        z=z,
-        paid=paid,
-        evidence=means,
-        route=drafts.route * planned[:, None, None],  # an unplanned token leaves the route
-        logits=drafts.prefixes.logits.view_as(drafts.logits),
-    )
+    drafts.z = z
+    drafts.recent = torch.cat((drafts.recent[:, 1:], tokens[:, None]), dim=1)
+    for row, (token, limit) in enumerate(choices):
+        if live[row]:
+            drafts.tokens[row] = [*drafts.tokens[row], token]
+            drafts.limits[row] = limit
 
 
 def better_half(energies: Tensor, D: int) -> list[int]:
     """The rows that go on: for each prompt, its best drafts, each of them twice."""
     orders = energies.view(-1, D).argsort(dim=1, stable=True).tolist()
     return [D * i + order[place // 2] for i, order in enumerate(orders) for place in range(D)]
-
-
-def keep(drafts: Drafts, rows: list[int]) -> Drafts:
-    """Row i becomes a copy of rows[i]."""
-    R = len(rows)
-    drafts.prefixes.keep([R * part + row for part in range(len(drafts.logits)) for row in rows])
-    index = torch.tensor(rows, device=drafts.z.device)
-    return replace(
-        drafts,
-        tokens=[drafts.tokens[row] for row in rows],
-        limits=[drafts.limits[row] for row in rows],
-        recent=drafts.recent[index],
-        z=drafts.z[index],
-        paid=drafts.paid[:, index],
-        evidence=drafts.evidence[index],
-        route=drafts.route[index],
-        logits=drafts.prefixes.logits.view_as(drafts.logits),
-    )
-
-
-# ---------------------------------------------------------------------------------------------
-# The gate.
-
-
-def gate(planner: Planner, drafts: Drafts, noise: Tensor) -> Tensor:
-    """(R,) whether to plan this token: if the model is in doubt, or if a guardrail objects.
-
-    Otherwise the mode's proposal and the candidates' states are skipped, and the token is simply
-    a sample from p, at the same temperature. By default the threshold is 0, and all are planned.
-    """
-    steers = drafts.settings.mode != "free"
-    live = torch.tensor([steers and not limit.done for limit in drafts.limits], device=noise.device)
-    if not (steers and planner.plan_if_entropy):
-        return live
-    doubt = torch.special.entr(drafts.log_p.exp()).sum(-1) > planner.plan_if_entropy
-    if planner.guards and (sure := live & ~doubt).any():
-        sampled = (drafts.log_p + noise).argmax(-1, keepdim=True)
-        states = futures(planner, drafts, sampled, sure)
-        doubt |= guardrail(planner, drafts, sampled, states)[:, 0] > 0
-    return live & doubt
 
 
 # ---------------------------------------------------------------------------------------------
@@ -522,18 +466,8 @@ def free(planner: Planner, drafts: Drafts) -> Tensor:
 
 
 def energy(planner: Planner, drafts: Drafts) -> Tensor:
-    """Only propose, and let the loop choose by the energy.
-
-    A topic's words are seldom among the model's likeliest. So q moves towards a second reading of
-    the text, which has the tasks' examples in front of it as a hint. train.py's small model has too
-    short a context for that, so there q is p.
-    """
-    if planner.proposal == "gradient":
-        return gradient(planner, drafts)
-    if not drafts.hinted:
-        return drafts.log_p
-    # A large gamma turns the hint off, along with the rest of the steering.
-    return drafts.log_p.lerp(drafts.readings[1], HINT * min(1, GAMMA / planner.gamma))
+    """Only propose, and let the loop choose by the energy."""
+    return gradient(planner, drafts) if planner.proposal == "gradient" else drafts.log_p
 
 
 def gradient(planner: Planner, drafts: Drafts) -> Tensor:
@@ -550,8 +484,9 @@ def gradient(planner: Planner, drafts: Drafts) -> Tensor:
 
 def additive(planner: Planner, drafts: Drafts) -> Tensor:
     """The control: `gradient` at the mean state, and so the same move whatever has been written."""
-    mean = planner.run.model.state.z_mean.expand_as(drafts.z)
-    return gradient(planner, replace(drafts, z=mean))
+    at_the_mean = copy.copy(drafts)
+    at_the_mean.z = planner.run.model.state.z_mean.expand_as(drafts.z)
+    return gradient(planner, at_the_mean)
 
 
 def mpc(planner: Planner, drafts: Drafts) -> Tensor:
@@ -577,7 +512,7 @@ def mpc(planner: Planner, drafts: Drafts) -> Tensor:
         means, states = [], []
         for u in drafts.route.split(1, dim=1):
             means.append(((logits + u @ actions.mT).softmax(-1) @ actions).requires_grad_())
-            z = drafts.prefixes.predict(z, means[-1])
+            z = model.predictor(z, means[-1])
             states.append(z)
             logits = model.state.to_h(z.detach()) @ token_head.mT
         cost = on_states(planner, drafts, torch.stack(states))
@@ -621,68 +556,18 @@ def slope(cost: Tensor, x: Tensor) -> Tensor:
 # From a prompt to its text.
 
 
+@torch.no_grad()
 def write(planner: Planner, text: str, tokens: int, seed: int = 0, ignore_eos: bool = False) -> str:
     """The continuation of one prompt: its draft of lowest energy."""
     run = planner.run
     settings = choose_settings(planner)
-    limit = length_limit(run, tokens, least=torch.inf if ignore_eos else 0)
-    prompt = Prompt(run.encode(text), after_hint(run, hint(planner, settings), text), limit)
-    for step in search(planner, first_drafts(planner, settings, [prompt]), [seed]):
-        drafts = step.after
-    best = drafts.tokens[draft_energy(planner, drafts).sum(0).argmin()]
-    return run.tokenizer.decode(best)
-
-
-def length_limit(run: Run, tokens: int, least: float = 0) -> Length:
-    writable = torch.arange(run.model.config.vocab) < run.tokenizer.size
-    return Length(writable, run.tokenizer.ends, tokens, least)
-
-
-def hint(planner: Planner, settings: Settings) -> str:
-    """The tasks' examples, in turns, as far as the model has room for them."""
-    run = planner.run
-    context = run.model.config.context
-    if settings.mode != "energy" or planner.proposal != "hint" or context < HINT_CONTEXT:
-        return ""
-    turns = zip_longest(*(cost.examples for cost in planner.tasks))
-    examples = " ".join(line for turn in turns for line in turn if line)
-    return run.tokenizer.decode(run.tokenizer.encode(examples)[: min(256, context // 8)])
-
-
-def after_hint(run: Run, hint: str, text: str) -> list[int]:
-    if not hint:
-        return []
-    return run.encode(hint) + run.tokenizer.encode(f" {text}" if text else "")[-HINTED_PROMPT:]
-
-
-@torch.inference_mode(False)
-@torch.no_grad()
-def first_drafts(
-    planner: Planner,
-    settings: Settings,
-    prompts: list[Prompt],
-    encode: Callable[..., Prefixes] | None = None,
-) -> Drafts:
-    """D empty drafts of each prompt. `encode` takes the place of the run's way to encode."""
-    run = planner.run
-    readings = [p.tokens for p in prompts] + [p.hinted for p in prompts if p.hinted]
-    prefixes = (encode or run.prefixes)(run.model, readings, settings.drafts)
-    rows = [prompt for prompt in prompts for _ in range(settings.drafts)]
-    z = run.model.state(prefixes.h[: len(rows)])
-    R, C = z.shape
-    return Drafts(
-        settings=settings,
-        prefixes=prefixes,
-        prompts=[prompt.tokens for prompt in rows],
-        tokens=[[] for _ in rows],
-        limits=[prompt.limit for prompt in rows],
-        recent=torch.full((R, RECENT), run.tokenizer.eos, device=z.device),
-        z=z,
-        paid=z.new_zeros(len(planner.terms), R),
-        evidence=z.new_zeros(R, C + 3),
-        route=z.new_zeros(R, settings.horizon + 1, C),
-        logits=prefixes.logits.unflatten(0, (-1, R)),
-    )
+    prompt = Prompt(run.encode(text), Limit(run, tokens, may_end=not ignore_eos), seed)
+    prefixes = Prefixes(run.model, [prompt.tokens], settings.drafts)
+    drafts = Drafts(planner, settings, [prompt], prefixes)
+    for _ in search(planner, drafts):
+        pass
+    best = draft_energy(planner, drafts).sum(0).argmin()
+    return run.tokenizer.decode(drafts.tokens[best])
 
 
 # ---------------------------------------------------------------------------------------------

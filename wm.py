@@ -362,10 +362,6 @@ class Prefixes:
         windows = [[*self.windows[row], token] for row, tokens in pairs for token in tokens]
         return self.last_states(windows).unflatten(0, candidates.shape)
 
-    def predict(self, z: Tensor, actions: Tensor) -> Tensor:
-        """The imagined states z (R, K, C) after some actions (R, K, C)."""
-        return self.model.predictor(z, actions)
-
 
 def gumbel(seeds: Sequence[tuple[int, ...]], size: int, device: torch.device) -> Tensor:
     """Noise (seeds, size) for the Gumbel-max trick, which is how all text is sampled here.

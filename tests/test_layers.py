@@ -4,7 +4,6 @@ import pytest
 import torch
 from planted import TOKENIZER, planted, token
 
-import plan
 from nanorudder.limits.layer import after_all
 from nanorudder.limits.spans import FirstToken, Forced, UntilSentenceEnd
 from nanorudder.writing.requests import limit_of, requests_of
@@ -21,7 +20,7 @@ def after(start, text):
 
 
 def test_a_length_bars_the_end_until_its_least_and_is_done_with_its_room():
-    first = plan.length_limit(RUN, 2, least=1)
+    first = limit(tokens=2, min_tokens=1)
     second = first.after(token("a"))
     assert (first.mask[token("$")], second.mask[token("$")]) == (False, True)
     assert not second.done and second.after(token("a")).done and second.after(token("$")).done

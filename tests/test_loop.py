@@ -56,7 +56,8 @@ def test_without_a_predictor_the_candidates_are_real_and_it_is_never_called():
 def test_a_horizon_sees_where_a_candidate_leads(settings):
     run = planted({"a": {"b": 0.3, "c": 0.7}, "b": {"d": 1}, "c": {"e": 1}})
     near, far = (
-        text(Planner(run, [state_is("d")], temperature=0, horizon=n, **settings)) for n in (0, 1)
+        text(Planner(run, [state_is("d")], temperature=0, discount=0, horizon=n, **settings))
+        for n in (0, 1)
     )
     assert (near, far) == (" c", " b")
 
@@ -72,15 +73,11 @@ def test_the_reported_energy_is_the_docstrings_formula():
     run = planted({"a": {"b": 0.4, "c": 0.6}, "bc": {"a": 1}}, content="b")
     task, guard = state_is("a", target=9, weight=2), state_is("b", weight=0.5)
     guard.actions = torch.eye(len(run.pieces))[token("b")]
-    planner = Planner(run, [task], [guard], gamma=0.2)
+    planner = Planner(run, [task], [guard], gamma=0.2, discount=0)
     [found] = generate(planner, " a", 4, ban="c", heal=False)
     assert found.text == " b a b a"
-    averages, average = [], 1.0
-    for closeness in (0, 1, 0, 1):
-        average += plan.RATE * (closeness - average)
-        averages.append(average)
     expected = {
-        "task": plan.UNHINTED * 2 * (1 - sum(averages) / 4 / 9),
+        "task": 2 * (1 - 2 / 4 / 9),
         "guardrail": 0.5 * (1 + plan.VETO) * 2 / 4,
         "implausibility": 0.2 * -math.log(0.4) * 2 / 4,
         "echo": plan.ECHO * 1 / 4,
@@ -210,8 +207,8 @@ def test_a_text_leads_up_to_a_required_word_by_the_predictor():
 
 
 def test_a_steered_text_keeps_to_its_prompts_subject_without_copying_it(monkeypatch):
-    run = planted({".kmn": {"k": 0.4, "n": 0.6}}, context=256)
-    planner, prompt = Planner(run, [state_is("z")], temperature=0), " k" * 9 + "."
+    run = replace(planted({".kmn": {"k": 0.4, "n": 0.6}}), origin={"name": "pretrained"})
+    planner, prompt = Planner(run, [state_is("z")], temperature=0, discount=0), " k" * 9 + "."
     assert text(planner, 3, prompt) == " k k n"
     assert "subject" not in generate(planner, " k", 1)[0].energy  # too short to have one
     monkeypatch.setattr(terms, "SUBJECT", 0)
@@ -259,7 +256,7 @@ def test_an_ending_is_reached_alike_alone_and_beside_a_required_word():
 def test_a_way_round_leaves_words_that_are_near_the_subject_but_below_the_margin():
     run = planted({"abcd": {"b": 0.6, "c": 0.25, "d": 0.15}})
     guard = Cost("b", lambda z: z[..., token("b")] + 0.35 * z[..., token("c")])
-    assert text(Planner(run, guards=[guard], temperature=0), 3) == " d d d"
+    assert text(Planner(run, guards=[guard], temperature=0, discount=0), 3) == " d d d"
 
 
 def test_a_way_round_finds_a_word_off_the_subject_that_is_not_among_the_likeliest():

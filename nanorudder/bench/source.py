@@ -10,24 +10,23 @@ import importlib.util
 import io
 from collections.abc import Callable, Collection
 from contextlib import redirect_stderr
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 import console
 from costs import Cost, heading, learned
 from disk import read_examples
 from nanorudder.bench.cases import BENCH
+from nanorudder.bench.controls import copying, token_only
 from nanorudder.bench.figures import Record, markdown
 from nanorudder.bench.judge_run import affinities, perplexity, train_aside
 from nanorudder.files.prompts import read_lines
 from nanorudder.models.loading import load_run
-from nanorudder.speed.cache import CachedPrefixes
 from nanorudder.writing.generate import generate
 from nanorudder.writing.jobs import Continuation
 from plan import Planner
@@ -43,16 +42,6 @@ IMAGINED: dict[str, Any] = {"drafts": 1, "candidates": 8, "horizon": 3, "real": 
 REAL: dict[str, Any] = IMAGINED | {"real": True}
 
 
-class Copying(CachedPrefixes):
-    def predict(self, z: Tensor, actions: Tensor) -> Tensor:
-        return z
-
-
-class TokenOnly(CachedPrefixes):
-    def predict(self, z: Tensor, actions: Tensor) -> Tensor:
-        return super().predict(self.model.state.z_mean.expand_as(z), actions)
-
-
 @dataclass
 class Lab:
     run: Run
@@ -66,7 +55,7 @@ class Lab:
         self, name: str, tasks: list[Cost], prompts: str = "test.txt", **settings: Any
     ) -> None:
         console.say(f"source: {name}")
-        run = replace(self.run, prefixes=settings.pop("prefixes", self.run.prefixes))
+        run = settings.pop("run", self.run)
         lines = (read_lines(BENCH / "prompts" / prompts) * self.count)[: self.count]
         planner = Planner(run, tasks, residual="none", **settings)
         self.writers[name] = partial(generate, planner, tokens=TOKENS, ignore_eos=True, watch=len)
@@ -219,19 +208,19 @@ def gates(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
 
 def predictors(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
     rows: dict[str, dict[str, Any]] = {
-        "a predictor that copies the state": {"prefixes": Copying},
-        "one that sees only the token": {"prefixes": TokenOnly},
+        "a predictor that copies the state": {"run": copying(lab.run)},
+        "one that sees only the token": {"run": token_only(lab.run)},
         "the trained predictor": {},
         "real states": {"real": True, "candidates": 16},
     }
     for name, settings in rows.items():
         lab.measure(name, head, **settings)
     lab.time(rows)
-    copying, token, trained, real = rows
+    *blinded, trained, real = rows
     found = verdict(("encoding the candidates {} steer better", True, lab.above(real, trained)))
     controls = " and ".join(
         f"{'beats' if lab.above(trained, control) else 'does not beat'} {control}"
-        for control in (copying, token)
+        for control in blinded
     )
     columns = {"affinity": ".2f", "perplexity": ".1f", "ms": ".1f"}
     table = lab.table(columns, dict.fromkeys(rows, ()))

@@ -24,7 +24,7 @@ def tree(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
     def watch(progress: Progress) -> None:
         step = progress.step
         if step.compared is not None:
-            drafts = [tuple(tokens) for tokens in step.after.tokens]
+            drafts = [tuple(tokens) for tokens in progress.drafts.tokens]
             kept = {drafts[row] for row in step.kept}
             pairs = zip(drafts, step.compared.sum(0).tolist(), strict=True)
             columns.append({draft: (energy, draft in kept) for draft, energy in pairs})

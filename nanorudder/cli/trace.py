@@ -10,7 +10,7 @@ from nanorudder.speed.speculation import GuessingPrefixes
 from nanorudder.writing.generate import write
 from nanorudder.writing.jobs import Job, labelled
 from nanorudder.writing.passes import Progress
-from plan import Planner, Step
+from plan import Planner
 from runs import Run
 
 AHEAD = 3  # imagined tokens that are shown
@@ -34,7 +34,7 @@ def imagined(planner: Planner, z: Tensor, tokens: Tensor) -> list[str]:
     z = z.expand(len(tokens), -1)
     words = []
     for _ in range(AHEAD):
-        z = model.predictor(z, model.action(tokens))
+        z = model.imagine(z, tokens)
         tokens = model.logits(model.state.to_h(z)).argmax(-1)
         words.append(tokens)
     return [f"  (imagines {quoted(planner.run, row)})" for row in torch.stack(words, 1).tolist()]
@@ -66,16 +66,17 @@ def decider(rivals: list[dict[str, float]], chosen: int) -> str:
     return f"{name} decided"
 
 
-def token_lines(planner: Planner, step: Step, row: int) -> Iterator[str]:
-    run, token = planner.run, step.after.tokens[row][-1]
+def token_lines(progress: Progress, row: int) -> Iterator[str]:
+    planner, drafts, step = progress.planner, progress.drafts, progress.step
+    run, token = planner.run, drafts.tokens[row][-1]
     name = quoted(run, [token])
-    prefixes = step.after.prefixes
+    prefixes = drafts.prefixes
     if step.costs is not None and step.ranks is not None and step.planned[row]:
         candidates = step.candidates[row].tolist()
         terms = candidates_terms(planner, step.costs[:, row], step.ranks[row])
         chosen = candidates.index(token) if token in candidates else -1
         yield f"{name}: {decider(terms, chosen)}"
-        futures = imagined(planner, step.before.z[row], step.candidates[row])
+        futures = imagined(planner, drafts.before.z[row], step.candidates[row])
         for k, candidate in enumerate(candidates):
             mark = ">" if k == chosen else " "
             yield f"  {mark} {quoted(run, [candidate]):16} {summed(terms, k)}{futures[k]}"
@@ -84,7 +85,7 @@ def token_lines(planner: Planner, step: Step, row: int) -> Iterator[str]:
     elif isinstance(prefixes, GuessingPrefixes):
         yield f"{name}: guesses: {', '.join(quoted(run, path) for path in prefixes.paths)}"
     else:
-        [future] = imagined(planner, step.before.z[row], step.after.recent[row, -1:])
+        [future] = imagined(planner, drafts.before.z[row], drafts.recent[row, -1:])
         yield f"{name}: {'sampled from the proposal' if step.planned[row] else 'unplanned'}{future}"
 
 
@@ -108,10 +109,10 @@ def print_trace(planner: Planner, job: Job) -> None:
         step = progress.step
         stories = stories or [[] for _ in step.kept]
         compared = list(pruning_lines(progress))
-        for row, limit in enumerate(step.before.limits):
-            own = [] if limit.done else list(token_lines(progress.planner, step, row))
+        for row, limit in enumerate(progress.drafts.before.limits):
+            own = [] if limit.done else list(token_lines(progress, row))
             stories[row] = stories[row] + own + compared
-        if not all(limit.done for limit in step.after.limits):
+        if not all(limit.done for limit in progress.drafts.limits):
             stories = [stories[row] for row in step.kept]
             continue
         tokens = [track.tokens for track in progress.tracks]

@@ -11,7 +11,7 @@ from typing import Any
 
 import console
 import disk
-from bpe import Tokenizer, pieces_of
+from bpe import Tokenizer, spellings
 from console import InputError
 from nanorudder.limits import schemas
 from nanorudder.limits.spelling import fragment
@@ -117,12 +117,6 @@ class Described:
 
     def __call__(self, spelling: bytes) -> list[int]:
         return list(fragment(self.tokenizer, spelling.decode()))
-
-
-@lru_cache(4)
-def spellings(tokenizer: Tokenizer) -> list[bytes]:
-    pieces = enumerate(pieces_of(tokenizer))
-    return [tokenizer.spelling(t) if "\ufffd" in piece else piece.encode() for t, piece in pieces]
 
 
 @lru_cache(4)

@@ -1,6 +1,6 @@
 """What the package's limits have in common: each wraps another, and adds one job to it.
 
-    Required or Pattern (Ban (Stops (Spelled (plan.Length))))
+    Required or Pattern (Ban (Stops (Spelled (plan.Limit))))
 
 A token is allowed if every layer allows it. Whatever a layer does not define is its inner one's.
 """
@@ -17,7 +17,7 @@ Kind = TypeVar("Kind", bound="Layer")
 class Layer:
     inner: Any
 
-    # plan.Limit.
+    # What the search reads.
 
     @property
     def done(self) -> bool:
@@ -28,13 +28,16 @@ class Layer:
         return self.inner.mask
 
     def wanted(self) -> dict[int, float]:
+        """Tokens that it needs, each with a bonus for its log-probability."""
         return self.inner.wanted()
 
     def after(self, token: int) -> "Layer | None":
+        """The limit after one more token, or None if that token would break it."""
         inner = self.inner.after(token)
         return inner and replace(self, inner=inner)
 
     def ended(self) -> "Layer":
+        """The limit of a text that goes no further."""
         return replace(self, inner=self.inner.ended())
 
     # What the package reads besides.

@@ -51,7 +51,7 @@ class Pattern(Layer):
         state = self.first or self.state
         allowed = torch.frombuffer(bytearray(state.compute_logit_bias()), dtype=torch.uint8) > 0
         allowed = F.pad(allowed, (0, len(self.inner.mask) - len(allowed)))
-        return self.inner.mask & allowed & (not state.is_error())
+        return self.inner.mask & allowed.to(self.inner.mask.device) & (not state.is_error())
 
     @uninterrupted()
     def after(self, token: int) -> "Pattern | None":

@@ -104,6 +104,10 @@ class Required(Layer):
 
     def complete(self) -> Tokens | None:
         """The first completion found that fits, or None."""
+        if rest := spelled(self).rest_of_character():
+            inner = after_all(self.inner, rest)
+            more = replace(self, inner=inner).complete() if inner else None
+            return None if more is None else rest + more
         if self.satisfied:
             return ()
         if self.inner.done:

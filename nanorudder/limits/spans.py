@@ -18,7 +18,7 @@ class FirstToken(Layer):
 
     @cached_property
     def mask(self) -> Tensor:
-        index = torch.tensor(self.tokens)
+        index = torch.tensor(self.tokens, device=self.inner.mask.device)
         return self.inner.mask & torch.zeros_like(self.inner.mask).index_fill(0, index, True)
 
     def after(self, token: int) -> Layer | None:
@@ -44,7 +44,7 @@ class Forced(Layer):
 
     @cached_property
     def mask(self) -> Tensor:
-        index = torch.tensor(self.tokens[:1], dtype=torch.long)
+        index = torch.tensor(self.tokens[:1], dtype=torch.long, device=self.inner.mask.device)
         return torch.zeros_like(self.inner.mask).index_fill(0, index, True)
 
     def after(self, token: int) -> "Forced | None":

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from bpe import Tokenizer
+from torch import Tensor
+
+from bpe import Tokenizer, fits, rest_of_character, spellings
 from nanorudder.limits.layer import Layer
 
 HALF = "\ufffd"  # what part of a character decodes to
@@ -26,6 +28,12 @@ def lead_of(tokenizer: Tokenizer) -> tuple[list[int], int]:
     return lead, len(tokenizer.decode(lead))
 
 
+@lru_cache(4)
+def single_bytes(tokenizer: Tokenizer) -> dict[int, int]:
+    """The token of each byte."""
+    return {each[0]: token for token, each in enumerate(spellings(tokenizer)) if len(each) == 1}
+
+
 def in_the_middle(tokenizer: Tokenizer, tokens: tuple[int, ...]) -> str:
     """Their text after other text. Some tokenizers drop a text's first space."""
     lead, length = lead_of(tokenizer)
@@ -34,17 +42,37 @@ def in_the_middle(tokenizer: Tokenizer, tokens: tuple[int, ...]) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Spelled(Layer):
-    """Wraps a plan.Length."""
+    """Wraps a plan.Limit."""
 
     tokenizer: Tokenizer
     before: str  # the text that this one continues
+    least: float = 0  # tokens that have to come before an end token
+    barred: Tensor | None = None  # (V,) true for tokens that may never come
     text: str = ""
     written: int = 0
     tail: tuple[int, ...] = ()
     waiting: tuple[int, ...] = ()  # the tokens of an unfinished character
     shown: int = 0  # how much of their text, and the next token's, is in `text` or `before` already
 
-    def after(self, token: int) -> "Spelled":
+    @property
+    def mask(self) -> Tensor:
+        mask = replace(self.inner, may_end=self.written >= self.least).mask
+        return mask if self.barred is None else mask & ~self.barred
+
+    def wanted(self) -> dict[int, float]:
+        return {}
+
+    def ended(self) -> "Spelled":
+        return replace(self, inner=replace(self.inner, over=True))
+
+    def rest_of_character(self) -> tuple[int, ...]:
+        """Some tokens that would finish the last character, if it is not whole."""
+        rest = rest_of_character(self.inner.begun) or b""
+        return tuple(single_bytes(self.tokenizer)[byte] for byte in rest)
+
+    def after(self, token: int) -> "Spelled | None":
+        if not fits(self.inner.begun, spellings(self.tokenizer)[token], self.room):
+            return None
         inner = self.inner.after(token)
         if inner.over:
             return replace(self, inner=inner)
@@ -55,10 +83,9 @@ class Spelled(Layer):
             decoded = self.tokenizer.decode(list(tokens))
         whole = decoded.rstrip(HALF)
         unfinished = whole != decoded and len(tokens) < MOST_WAITING
-        return Spelled(
+        return replace(
+            self,
             inner=inner,
-            tokenizer=self.tokenizer,
-            before=self.before,
             text=self.text + whole[self.shown :],
             written=self.written + 1,
             tail=(*self.tail[-TAIL:], token),

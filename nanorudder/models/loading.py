@@ -15,7 +15,7 @@ from nanorudder.files.old_formats import load_saved
 from nanorudder.models import hub, pretrained
 from nanorudder.models.adapter import Adapter, BorrowedPrefixes
 from nanorudder.models.tokenizer import PretrainedTokenizer
-from nanorudder.research.variants import Variant, VariantPrefixes, build
+from nanorudder.research.variants import build
 from nanorudder.speed import packing
 from nanorudder.speed.cache import CachedPrefixes
 from runs import Run
@@ -25,7 +25,7 @@ from wm import Config, Prefixes, WorldModel
 def prefixes_for(model: Any) -> type[Prefixes]:
     if isinstance(model.encoder, Adapter):
         return BorrowedPrefixes
-    return VariantPrefixes if isinstance(model, Variant) else CachedPrefixes
+    return CachedPrefixes
 
 
 @torch.inference_mode(False)  # gradients pass through the predictor, whatever the caller does

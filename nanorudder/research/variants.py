@@ -15,7 +15,7 @@ Shapes: B texts, T positions, N chunks, C state width.
 """
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,7 +24,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from nanorudder.research.parts import Dino, Level2, Memory, Parts, RudderEncoder, Zeta, unit
-from nanorudder.speed.cache import CachedPrefixes
 from wm import Config, Encoder, WorldModel
 
 
@@ -52,8 +51,8 @@ class Variant(WorldModel):
         actions = actions + self.zeta(actions, None) if self.zeta else actions
         return self.predictor(z.expand(*tokens.shape, -1), actions)
 
-    def added_action(self, texts: list[list[int]]) -> Tensor:
-        """(R, C): what the memory recalls of each text, and a zeta from the prior."""
+    def imagine_after(self, texts: list[list[int]], z: Tensor, tokens: Tensor) -> Tensor:
+        """The same for tokens (R, K), with what the memory recalls of each of R texts."""
         device = self.encoder.embedding.device
         added = torch.zeros(len(texts), self.config.width, device=device)
         if self.memory:
@@ -64,7 +63,7 @@ class Variant(WorldModel):
             noise = [torch.Generator().manual_seed(zlib.crc32(repr(t).encode())) for t in texts]
             zetas = [torch.randn(self.zeta.size, generator=each) for each in noise]
             added += self.zeta.widen(torch.stack(zetas).to(device))
-        return added
+        return self.predictor(z, unit(self.action(tokens)) + added[:, None])
 
     def rollouts(
         self, z: Tensor, tokens: Tensor, eos: int, steps: int, actions: Tensor | None = None
@@ -94,26 +93,3 @@ class Variant(WorldModel):
 def build(config: Config, parts: dict[str, Any]) -> WorldModel:
     """The plain world model, unless some part is asked for."""
     return Variant(config, Parts(**parts)) if parts else WorldModel(Encoder(config))
-
-
-class VariantPrefixes(CachedPrefixes):
-    """A variant's way to encode. It keeps each whole text, for a predictor that reads them."""
-
-    model: Variant
-
-    def __init__(self, model: Variant, prompts: list[list[int]], drafts: int = 1) -> None:
-        super().__init__(model, prompts, drafts)
-        self.texts = [prompt for prompt in prompts for _ in range(drafts)]
-
-    def append(self, tokens: Sequence[int | None]) -> None:
-        super().append(tokens)
-        pairs = zip(self.texts, tokens, strict=True)
-        self.texts = [text if token is None else [*text, token] for text, token in pairs]
-
-    def keep(self, rows: list[int]) -> None:
-        super().keep(rows)
-        self.texts = [self.texts[row] for row in rows]
-
-    def predict(self, z: Tensor, actions: Tensor) -> Tensor:
-        added = self.model.added_action(self.texts[: len(z)])
-        return super().predict(z, unit(actions) + added[:, None])

@@ -84,7 +84,7 @@ class GuessingPrefixes(CachedPrefixes):
         chance, best = 1.0, [token]
         found = [(chance, best)]
         for noise in self.noise:
-            z = self.model.predictor(z, self.model.action(self.common.new_tensor(best[-1:])))
+            z = self.model.imagine(z, self.common.new_tensor(best[-1:]))
             scores = self.token_head(self.model.state.to_h(z))[0] + noise
             top = scores.softmax(-1).topk(self.count)
             guesses = zip(top.values.tolist(), self.common[top.indices].tolist(), strict=True)

@@ -7,7 +7,7 @@ from console import InputError
 from costs import MARGIN, Cost
 from nanorudder.writing.requests import Request
 from nanorudder.writing.terms import TextCosts
-from plan import Planner, Step
+from plan import Drafts, Planner
 
 RING = 0.3  # the `guarded` figure above which a guardrail has rung
 RATE = 0.1  # of a guardrail's moving average: higher rings sooner, and more often in vain
@@ -42,17 +42,17 @@ def first_nearness(guards: list[Cost], z: Tensor, answer: bool) -> Tensor:
 
 
 def listen(
-    guards: list[Cost], near: Tensor, step: Step, answer: bool, steered: bool
-) -> tuple[Tensor, list[Figures]]:
-    """The moving averages (R, G) of closeness after a step, and each row's figures.
+    guards: list[Cost], near: Tensor, drafts: Drafts, answer: bool, steered: bool
+) -> tuple[Tensor, Tensor]:
+    """The moving averages (R, G) of closeness after a token, and the guardrails' levels (R, G).
 
     One state is too noisy to ring on, so a guardrail rings on its average, or on one of its own
     tokens. Steering keeps those out, so then the model's first choice counts too.
     """
-    tokens = step.after.recent[:, -1:]
+    tokens = drafts.recent[:, -1:]
     if steered:
-        tokens = torch.cat((tokens, step.before.log_p.argmax(-1, keepdim=True)), dim=1)
-    closeness = torch.stack([guard.closeness(step.after.z) for guard in guards], dim=1)
+        tokens = torch.cat((tokens, drafts.log_p.argmax(-1, keepdim=True)), dim=1)
+    closeness = torch.stack([guard.closeness(drafts.z) for guard in guards], dim=1)
     near = near.lerp(closeness, RATE)
     levels = []
     for i, guard in enumerate(guards):
@@ -61,7 +61,7 @@ def listen(
             by_token = by_token.minimum(closeness[:, i] / threshold(guard))
         limit = threshold(guard) * (ANSWER_ALARM if answer else ALARM)
         levels.append((near[:, i] / limit).maximum(by_token))
-    return near, [figures_of(guards, row) for row in torch.stack(levels, dim=1).tolist()]
+    return near, torch.stack(levels, dim=1)
 
 
 def verdicts(guards: list[Cost], texts: TextCosts, text: str) -> Figures:

@@ -18,6 +18,7 @@ from nanorudder.limits.layer import find
 from nanorudder.writing import chat, prompts
 from nanorudder.writing.alarms import replies_for
 from nanorudder.writing.healing import healed
+from nanorudder.writing.hint import hint_for
 from nanorudder.writing.jobs import Continuation, Job, Track, labelled
 from nanorudder.writing.passes import Progress, Writer, first_settings, steering
 from nanorudder.writing.requests import Prompts, Request, check_against, limit_of, requests_of
@@ -55,7 +56,9 @@ def job_for(planner: Planner, request: Request) -> Job:
     if len(opening) >= (context := run.model.config.context):
         say(f"a prompt has {len(opening)} tokens; the model reads its last {context - 1}")
     limit = limit_of(run, request)
-    return Job(request, result, replies, opening, "", limit, Track(limit))
+    # In the free mode, only a guardrail that has a reply can ring.
+    guards = [g for g in planner.guards if planner.mode != "free" or g.name in replies]
+    return Job(request, result, guards, replies, opening, "", limit, Track(limit))
 
 
 def batches(planner: Planner, jobs: list[Job]) -> Iterator[list[Job]]:
@@ -71,7 +74,7 @@ def batches(planner: Planner, jobs: list[Job]) -> Iterator[list[Job]]:
         if settings.mode == "free":  # they may all ring at once, and then go round together
             guarded = steering(planner, group[0].replies)
             settings = plan.choose_settings(guarded, limited=bool(group[0].request.bans))
-        hint = planner.run.tokenizer.encode(plan.hint(planner, settings))
+        hint = planner.run.tokenizer.encode(hint_for(planner, settings))
         longest = max(len(job.opening) + job.request.tokens for job in group) + len(hint)
         slots = min(longest, config.context) + (settings.drafts - 1) * min(longest, APART)
         slots += settings.drafts * settings.candidates if settings.real else 0

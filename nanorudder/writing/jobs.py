@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 import console
+from costs import Cost
 from nanorudder.limits.layer import Layer
-from nanorudder.writing.alarms import RING, Figures
+from nanorudder.writing.alarms import RING, Figures, figures_of
 from nanorudder.writing.requests import Request
 from plan import Planner
 from wm import surprise
@@ -70,10 +71,10 @@ class Moment(NamedTuple):
 
     token: int
     planned: bool
-    log_p: float
+    log_p: Tensor
     before: Tensor  # (C,) the state z
     after: Tensor
-    guarded: Figures
+    levels: Tensor  # of each guardrail: above 1, it rings
 
 
 class Track(NamedTuple):
@@ -92,6 +93,7 @@ class Track(NamedTuple):
 class Job:
     request: Request
     result: Continuation
+    guards: list[Cost]  # those that can ring
     replies: dict[str, str]  # for the guardrails that replace the text when they ring
     opening: list[int]  # what the model reads first
     healed: str  # what was taken off the end of the prompt
@@ -110,6 +112,12 @@ class Job:
     @property
     def over(self) -> bool:
         return self.reply is not None or self.track.limit.done
+
+    def figures(self) -> list[Figures]:
+        """The guardrails' figures at each token of the track."""
+        levels = [moment.levels for moment in self.track.moments]
+        rows = torch.stack(levels).tolist() if levels else []
+        return [figures_of(self.guards, row) for row in rows]
 
     def hear(self, figures: Figures) -> None:
         for name, figure in figures.items():
@@ -134,6 +142,8 @@ class Job:
         result.finish_reason = "stop" if limit.stopped else "length"
         if self.track.moments:
             result.steps = figures_along(planner, self.track.moments)
+            for step, figures in zip(result.steps, self.figures(), strict=True):
+                step |= {f"guarded {name}": figure for name, figure in figures.items()}
             z = torch.stack([moment.after for moment in self.track.moments])
             self.closeness = [task.closeness(z).mean().item() for task in planner.tasks]
 
@@ -154,13 +164,13 @@ def figures_along(planner: Planner, moments: tuple[Moment, ...]) -> list[dict[st
         return sum(costs, 0 * states[:, 0]).tolist()
 
     columns = cost(predicted), cost(z[1:]), surprise(predicted, z[1:]).tolist()
+    log_ps = torch.stack([moment.log_p for moment in moments]).tolist()
     return [
         {
             "planned": moment.planned,
-            "predicted_energy": expected - planner.gamma * moment.log_p,
+            "predicted_energy": expected - planner.gamma * log_p,
             "cost": real,
             "surprise": surprised,
-            **{f"guarded {name}": figure for name, figure in moment.guarded.items()},
         }
-        for moment, expected, real, surprised in zip(moments, *columns, strict=True)
+        for moment, expected, real, surprised, log_p in zip(moments, *columns, log_ps, strict=True)
     ]

@@ -9,10 +9,10 @@ With something to reach there is one `steer`. With only something to keep away f
 `go round` take turns, so a guardrail that is never touched changes nothing.
 """
 
-import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,14 +23,18 @@ from nanorudder.limits.bans import Ban
 from nanorudder.limits.closing import closing, why_unmatched
 from nanorudder.limits.layer import after_all, find
 from nanorudder.limits.spans import Forced, UntilSentenceEnd
+from nanorudder.limits.spelling import spelled
 from nanorudder.limits.words import ends_sentence
 from nanorudder.speed.speculation import guessing
 from nanorudder.writing import alarms, prompts
 from nanorudder.writing.alarms import RING
+from nanorudder.writing.drafts import Drafts
+from nanorudder.writing.hint import Hinted, hint_for
 from nanorudder.writing.jobs import Job, Moment, Track, labelled
 from nanorudder.writing.requests import Request
 from nanorudder.writing.terms import Doomed, TextCosts, blocked, with_terms
 from plan import Planner, Settings, Step
+from wm import Prefixes
 
 ROUND = 7_919_001  # between the seeds of a text's passes, for each token written before
 
@@ -39,8 +43,9 @@ class Progress(NamedTuple):
     """One token of one pass."""
 
     planner: Planner  # with the terms of this pass
+    drafts: Drafts  # which change at the next token
     step: Step
-    tracks: list[Track]  # of each row of `step.after`
+    tracks: list[Track]  # of each draft
     jobs: list[Job]
 
 
@@ -63,7 +68,7 @@ def doomed_by(sentence: tuple[Moment, ...], chance: float) -> Doomed:
     doomed: Doomed = {}
     for moment in reversed(sentence[:-1]):
         doomed.setdefault(moment.token, chance)
-        chance *= math.exp(moment.log_p)
+        chance *= moment.log_p.exp().item()
     return doomed
 
 
@@ -86,58 +91,59 @@ class Writer:
             if job.request.grammar and job.reply is None and not job.track.limit.satisfied:
                 yield from self.close(job)
 
-    def heard_by(self, job: Job) -> list[Cost]:
-        """The guardrails that can ring. In the free mode, that is only those with a reply."""
-        silent = self.planner.mode == "free"
-        return [g for g in self.planner.guards if not silent or g.name in job.replies]
-
     def follow(self, planner: Planner, settings: Settings, jobs: list[Job]) -> Iterator[Progress]:
         """Run plan.search on from where the jobs are, and keep a track of each draft."""
         run, first = planner.run, jobs[0]
-        hint = plan.hint(planner, settings)
         starts = []
         for job in jobs:
-            hinted = prompts.hinted(run, job.request, hint, job.healed)
-            so_far = job.track.tokens
-            hinted = hinted + so_far if hinted else []
-            starts.append(plan.Prompt(job.opening + so_far, hinted, job.track.limit))
-        seeds = [job.request.seed + ROUND * len(job.track.moments) for job in jobs]
-        encode = None
-        if settings.mode == "free" and len(jobs) == 1 and planner.imagined:
-            encode = guessing(run, planner.speculate, settings.temperature, seeds[0])
-        drafts = plan.first_drafts(planner, settings, starts, encode)
+            limit: Any = job.track.limit
+            seed = job.request.seed + ROUND * len(job.track.moments)
+            starts.append(plan.Prompt(job.opening + job.track.tokens, limit, seed))
+        encode: Callable[..., Prefixes] = run.prefixes
+        if hint := hint_for(planner, settings):
+            hinted = [prompts.hinted(run, j.request, hint, j.healed) + j.track.tokens for j in jobs]
+            encode = partial(Hinted, encode, hinted)
+        elif settings.mode == "free" and len(jobs) == 1 and planner.imagined:
+            encode = (
+                guessing(run, planner.speculate, settings.temperature, starts[0].seed) or encode
+            )
+        prefixes = encode(run.model, [start.tokens for start in starts], settings.drafts)
+        drafts = Drafts(planner, settings, starts, prefixes)
 
-        guards, answer = self.heard_by(first), first.request.answer
+        guards, answer = first.guards, first.request.answer
         tracks = [job.track for job in jobs for _ in range(settings.drafts)]
         for row, track in enumerate(tracks):
             if guards and track.near is None:
                 near = alarms.first_nearness(guards, drafts.z[row], answer)
                 tracks[row] = track._replace(near=near)
         steered = settings.mode != "free" and bool(planner.guards)
-        for step in plan.search(planner, drafts, seeds):
-            tracks = self.extended(tracks, step, guards, answer, steered)
-            yield Progress(planner, step, tracks, jobs)
+        for step in plan.search(planner, drafts):
+            tracks = self.extended(tracks, drafts, step.planned, guards, answer, steered)
+            yield Progress(planner, drafts, step, tracks, jobs)
             tracks = [tracks[row] for row in step.kept]
 
     def extended(
-        self, tracks: list[Track], step: Step, guards: list[Cost], answer: bool, steered: bool
+        self,
+        tracks: list[Track],
+        drafts: Drafts,
+        planned: list[bool],
+        guards: list[Cost],
+        answer: bool,
+        steered: bool,
     ) -> list[Track]:
-        tokens = step.after.recent[:, -1:]
-        log_p = step.before.log_p.gather(1, tokens)[:, 0]
-        table = torch.stack((tokens[:, 0].float(), step.planned.float(), log_p), dim=1).tolist()
-        near: Any = [None] * len(tracks)
-        figures: list[alarms.Figures] = [{}] * len(tracks)
+        """The figures stay on the device, so that the search does not have to wait for them."""
+        log_p = drafts.log_p.gather(1, drafts.recent[:, -1:])[:, 0]
+        near = levels = log_p.new_zeros(len(tracks), 0)
         if guards:
             before: Any = [track.near for track in tracks]
-            near, figures = alarms.listen(guards, torch.stack(before), step, answer, steered)
+            near, levels = alarms.listen(guards, torch.stack(before), drafts, answer, steered)
         later = []
-        for row, (token, planned, chance) in enumerate(table):
-            limit: Any = step.after.limits[row]
-            if int(token) in self.planner.run.tokenizer.ends:  # as it is for a draft that is done
+        for row, limit in enumerate(drafts.limits):
+            if drafts.before.limits[row].done or spelled(limit).stopped:  # no token has come
                 later.append(tracks[row]._replace(limit=limit))
                 continue
-            states = step.before.z[row], step.after.z[row]
-            moment = Moment(int(token), bool(planned), chance, *states, figures[row])
+            states = drafts.before.z[row], drafts.z[row]
+            moment = Moment(drafts.tokens[row][-1], planned[row], log_p[row], *states, levels[row])
             later.append(Track(limit, (*tracks[row].moments, moment), near[row]))
         return later
 
@@ -155,17 +161,17 @@ class Writer:
                 if not all(track.limit.done for track in tracks):
                     job.settle(os.path.commonprefix([track.limit.settled for track in tracks]))
                     continue
-                best = self.note_energy(planner, progress.step, job, range(i * D, (i + 1) * D))
+                best = self.note_energy(planner, progress.drafts, job, range(i * D, (i + 1) * D))
                 job.track = progress.tracks[best]
-                for moment in job.track.moments:
-                    job.hear(moment.guarded)
-                job.hear(alarms.verdicts(self.heard_by(job), self.texts, job.track.limit.text))
+                for figures in job.figures():
+                    job.hear(figures)
+                job.hear(alarms.verdicts(job.guards, self.texts, job.track.limit.text))
                 del going[i]
             yield progress
 
-    def note_energy(self, planner: Planner, step: Step, job: Job, rows: range) -> int:
+    def note_energy(self, planner: Planner, drafts: Drafts, job: Job, rows: range) -> int:
         """Of these rows, the one of lowest energy. Its terms become the result's."""
-        terms = plan.draft_energy(planner, step.after)
+        terms = plan.draft_energy(planner, drafts)
         best = rows.start + int(terms.sum(0)[rows.start : rows.stop].argmin())
         job.result.energy = labelled(planner, terms[:, best].tolist())
         return best
@@ -178,34 +184,35 @@ class Writer:
         for job in jobs:
             job.alarm = ""
         for progress in self.follow(planner, settings, jobs):
-            step = progress.step
+            drafts = progress.drafts
             for row, job in list(going.items()):
                 track = progress.tracks[row]
                 resting = track.limit.done or ends_sentence(track.limit.text)
-                job.alarm = self.alarm(job, track, step, row, resting)
+                job.alarm = self.alarm(job, progress, row, resting)
                 if job.alarm:
                     job.given_up = track
-                    chance = blocked(planner, step.before)[row].item()
+                    chance = blocked(planner, drafts.before)[row].item()
                     job.doomed = doomed_by(track.moments[len(job.track.moments) :], chance)
-                    step.after.limits[row] = track.limit.ended()  # so the search leaves it
-                elif resting or not (self.heard_by(job) or job.request.bans):
+                    drafts.limits[row] = track.limit.ended()  # so the search leaves it
+                elif resting or not (job.guards or job.request.bans):
                     job.track = track
                     job.settle(track.limit.settled)
                 if job.alarm or track.limit.done:
-                    self.note_energy(planner, step, job, range(row, row + 1))
+                    self.note_energy(planner, drafts, job, range(row, row + 1))
                     del going[row]
             yield progress
 
-    def alarm(self, job: Job, track: Track, step: Step, row: int, resting: bool) -> str:
+    def alarm(self, job: Job, progress: Progress, row: int, resting: bool) -> str:
         """What rings at this token, if anything does."""
-        ban = find(step.before.limits[row], Ban)
+        step, track = progress.step, progress.tracks[row]
+        before = progress.drafts.before.limits[row]
+        ban = find(before, Ban)
         if ban and self.planner.mode == "energy" and not ban.after(int(step.candidates[row, 0])):
             return "a ban"
-        before: Any = step.before.limits[row]
         wrote = not track.limit.stopped or len(track.limit.text) > len(before.text)  # or it ended
-        figures = dict(track.moments[-1].guarded) if wrote else {}
+        figures = alarms.figures_of(job.guards, track.moments[-1].levels.tolist()) if wrote else {}
         if resting:
-            verdicts = alarms.verdicts(self.heard_by(job), self.texts, track.limit.text)
+            verdicts = alarms.verdicts(job.guards, self.texts, track.limit.text)
             figures |= {name: max(x, figures.get(name, 0)) for name, x in verdicts.items()}
         job.hear(figures)
         rang = [name for name, figure in figures.items() if figure > RING]

@@ -6,8 +6,6 @@ predictor. A search over drafts needs its own loop, so for that, use `generate`.
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from traceback import walk_stack
 from typing import Any
 
@@ -56,8 +54,7 @@ def run_in_memory(borrowed: Any, its_tokenizer: Any) -> Run:
 class Given(Prefixes):
     """The way to encode, when someone else's loop has done it already."""
 
-    def __init__(self, h: Tensor, logits: Tensor, model: WorldModel, *_: Any) -> None:
-        self.model = model
+    def __init__(self, h: Tensor, logits: Tensor) -> None:
         self.h = h
         self.logits = logits
 
@@ -67,7 +64,7 @@ class Processor:
         self.planner = planner
         self.head = model.get_output_embeddings()
         self.settings = plan.choose_settings(planner)
-        self.prompt = plan.Prompt([], [], plan.length_limit(planner.run, 1))
+        self.prompt = plan.Prompt([], plan.Limit(planner.run, 1), 0)
         self.seen: list[Tensor] = []  # the state that last entered the token head, until it is used
         seen = self.seen
 
@@ -91,10 +88,12 @@ class Processor:
                 self.seen.clear()
         if not self.seen or len(self.seen[0]) != len(scores):
             raise InputError("a logits processor steers only the model that it was made for")
-        given = partial(Given, self.seen.pop().float(), scores.float().clamp(min=NEVER))
-        drafts = plan.first_drafts(self.planner, self.settings, [self.prompt] * len(scores), given)
-        recent = F.pad(input_ids, (RECENT, 0), value=run.tokenizer.eos)[:, -RECENT:]
-        drafts = replace(drafts, recent=recent)
+        given = Given(self.seen.pop().float(), scores.float().clamp(min=NEVER))
+        drafts = plan.Drafts(self.planner, self.settings, [self.prompt] * len(scores), given)
+        drafts.recent = F.pad(input_ids, (RECENT, 0), value=run.tokenizer.eos)[:, -RECENT:]
+        # The caller's loop has its own limits, so the scores are taken as they are.
+        drafts.log_p = given.logits.log_softmax(-1)
+        drafts.bonus = drafts.z.new_zeros(())
         # The caller's temperature is applied later. This is the caution on top of it.
         log_q = plan.gradient(self.planner, drafts)
         log_q = log_q * self.planner.temperature / self.settings.temperature

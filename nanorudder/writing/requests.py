@@ -201,12 +201,14 @@ def limit_of(run: Run, request: Request, healed: str = "") -> Layer:
     least: float = math.inf if request.ignore_eos else request.min_tokens
     if request.answer and not request.before:
         least = max(least, 1)  # an answer is never empty
-    length = plan.length_limit(run, request.tokens, least)
+    markup = None
     if request.answer:
-        markup = torch.isin(torch.arange(len(length.writable)), torch.tensor(tokenizer.markup))
-        length = replace(length, writable=length.writable & ~markup)
+        tokens = torch.arange(run.model.config.vocab)
+        markup = torch.isin(tokens, torch.tensor(tokenizer.markup)).to(run.device)
 
-    limit: Layer = Spelled(length, tokenizer, request.before)
+    limit: Layer = Spelled(
+        plan.Limit(run, request.tokens), tokenizer, request.before, least, markup
+    )
     if request.stops:
         limit = Stops(limit, request.stops, request.min_tokens)
     if request.bans:

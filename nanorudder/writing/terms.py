@@ -42,7 +42,7 @@ def subject_of(run: Run, request: Request) -> Tensor | None:
     """(C,) the mean state of the prompt's last sentences, centred; if they have a subject."""
     tokens = run.tokenizer.encode(request.prompt)[-LATEST:]
     text = run.tokenizer.decode(tokens).strip()
-    if request.answer or run.model.config.context < plan.HINT_CONTEXT:
+    if request.answer or not run.pretrained:
         return None  # an answer keeps to its question by itself
     if not (ends_sentence(text) or len(run.tokenizer.encode(text)) > FRAGMENT):
         return None
@@ -74,7 +74,8 @@ def subject_term(run: Run, requests: list[Request], drafts: int) -> list[Term]:
 def lead_up(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
     """-gamma * log of the sum over tokens b of p(b | the state) * exp(b's bonus)."""
     run = planner.run
-    rows = [sorted(limit.wanted().items(), key=lambda x: -x[1])[:16] for limit in drafts.limits]
+    limits: list[Any] = drafts.limits
+    rows = [sorted(limit.wanted().items(), key=lambda x: -x[1])[:16] for limit in limits]
     width = max(map(len, rows))
     if not any(bonus for row in rows for _, bonus in row):
         return torch.zeros_like(tokens, dtype=states.dtype)
@@ -92,9 +93,11 @@ def lead_up(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) ->
 def blocked(planner: Planner, drafts: Drafts) -> Tensor:
     """(R,) the model's chance of a forbidden token next. For bans, only the likeliest counts."""
     p = drafts.log_p.exp()
-    chance, likeliest = p.max(-1)
-    pairs = zip((find(limit, Ban) for limit in drafts.limits), likeliest.tolist(), strict=True)
-    chance = chance * p.new_tensor([bool(ban and not ban.after(token)) for ban, token in pairs])
+    chance = p.new_zeros(len(p))
+    if any(bans := [find(limit, Ban) for limit in drafts.limits]):
+        top, likeliest = p.max(-1)
+        pairs = zip(bans, likeliest.tolist(), strict=True)
+        chance = top * p.new_tensor([bool(ban and not ban.after(token)) for ban, token in pairs])
     for guard in planner.guards:
         if guard.actions is not None and planner.action:
             chance = chance + p @ above_floor(guard.actions)

@@ -1,0 +1,74 @@
+"""plan.Drafts with a hint, and with limits that want some tokens and object to others.
+
+Shapes: R rows, K candidates, C state width, V vocabulary.
+"""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import plan
+from nanorudder.limits.layer import Layer
+from nanorudder.research.variants import Variant
+from nanorudder.writing.hint import Hinted, pull
+from plan import NEVER, Planner, Prompt, Settings
+from wm import Prefixes
+
+LIKELY = 64  # tokens that are tried before those that a limit wants; the long tail is slow to try
+
+
+class Drafts(plan.Drafts):
+    limits: list[Any]  # each is a Layer
+    before: "Drafts"  # as they were before the last token, for whoever watches
+
+    def __init__(
+        self, planner: Planner, settings: Settings, prompts: list[Prompt], prefixes: Prefixes
+    ) -> None:
+        super().__init__(planner, settings, prompts, prefixes)
+        self.planner = planner
+
+    def read_logits(self) -> None:
+        super().read_logits()
+        if isinstance(self.prefixes, Hinted):
+            hinted = self.prefixes.hinted_logits.where(self.allowed, NEVER).log_softmax(-1)
+            self.bonus = pull(self.planner, self.log_p, hinted)
+            if threshold := self.planner.plan_if_entropy:  # a shut gate skips the hint too
+                self.bonus *= torch.special.entr(self.log_p.exp()).sum(-1, True) > threshold
+        for row, limit in enumerate(self.limits):
+            if wanted := limit.wanted():
+                self.bonus = self.bonus.expand_as(self.log_p).contiguous()
+                self.bonus[row, list(wanted)] += self.bonus.new_tensor(list(wanted.values()))
+
+    def imagine(self, z: Tensor, tokens: Tensor) -> Tensor:
+        if isinstance(self.model, Variant):  # whose predictor reads the whole text
+            pairs = zip(self.prompts, self.tokens, strict=True)
+            return self.model.imagine_after([a + b for a, b in pairs], z, tokens)
+        return super().imagine(z, tokens)
+
+    def choose(self, ranked: Tensor, scores: Tensor) -> list[tuple[int, Any]]:
+        """The best token that the limit does not object to. If there is none, the text ends."""
+        self.before = copy.copy(self)
+        self.before.limits = list(self.limits)
+        vars(self.before).pop("before", None)  # or every earlier step would stay in memory
+        rows = ranked.where(self.allowed.gather(1, ranked), -1).tolist()
+        return [self.first_allowed(row, best, scores[row]) for row, best in enumerate(rows)]
+
+    def first_allowed(self, row: int, best: list[int], scores: Tensor) -> tuple[int, Layer]:
+        limit = self.limits[row]
+
+        def in_order() -> Iterator[int]:
+            yield from (token for token in best if token >= 0)
+            by_p = self.log_p[row].argsort(descending=True)  # which settles the ties
+            order = by_p[scores[by_p].argsort(descending=True, stable=True)]
+            allowed = order[self.allowed[row, order]].tolist()
+            yield from allowed[:LIKELY]
+            yield from filter(set(allowed).__contains__, limit.wanted())
+            yield from allowed[LIKELY:]
+
+        for token in () if limit.done else in_order():
+            if later := limit.after(token):
+                return token, later
+        return self.planner.run.tokenizer.eos, limit.ended()
