@@ -27,6 +27,7 @@ is the folder nanorudder/, which adds pretrained models, chat and more. This scr
 
 import argparse
 import copy
+import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -112,9 +113,11 @@ class Planner:
 
     @property
     def has_aim(self) -> bool:
-        """Whether there is something to reach: a task, or a term that someone has added."""
-        usual = (task, guardrail, implausibility, echo, residual)
-        return bool(self.tasks) or any(t not in usual for t in (*self.terms, *self.draft_terms))
+        """Whether there is something to reach: a task, or a term or mode of your own."""
+        usual: list[Callable] = [task, guardrail, implausibility, echo, residual]
+        usual += [free, energy, gradient, additive, mpc]
+        in_use = [*self.terms, *self.draft_terms, MODES[self.mode]]
+        return bool(self.tasks) or any(function not in usual for function in in_use)
 
 
 class Settings(NamedTuple):
@@ -126,13 +129,11 @@ class Settings(NamedTuple):
     candidates: int = 1
     real: bool = False
     horizon: int = 0
+    threshold: float = 0  # of the gate
 
 
-def choose_settings(planner: Planner, limited: bool = False) -> Settings:
-    """Every default that depends on another setting. `limited`: a limit needs a search."""
-    idle = planner.mode == "energy" and not (planner.has_aim or planner.guards or limited)
-    if planner.mode == "free" or idle:
-        return Settings("free", planner.temperature)  # with nothing to search for, just sample
+def steering_settings(planner: Planner) -> Settings:
+    """Every default that depends on another setting."""
     imagines = planner.imagined and planner.run.imagines
     horizon = planner.horizon
     if horizon is None:
@@ -141,8 +142,7 @@ def choose_settings(planner: Planner, limited: bool = False) -> Settings:
     # Steering brings unlikely tokens into play, and a lower temperature makes up for that.
     cooler = planner.temperature / (1 + planner.caution)
     if planner.mode != "energy":  # one sample of the proposal, and so nothing to choose among
-        temperature = cooler if planner.has_aim else planner.temperature
-        return Settings(planner.mode, temperature, horizon=horizon)
+        return Settings(planner.mode, cooler, 1, 1, False, horizon, planner.plan_if_entropy)
     only_ranks = any(cost.text for cost in planner.tasks + planner.guards)  # so it needs more
     drafts = planner.drafts or (2 * DRAFTS if only_ranks else DRAFTS)
     real = planner.real
@@ -150,7 +150,18 @@ def choose_settings(planner: Planner, limited: bool = False) -> Settings:
         real = drafts == 1 or not imagines
     candidates = planner.candidates or (CANDIDATES // 2 if real else CANDIDATES)
     candidates = min(candidates, planner.run.model.config.vocab)
-    return Settings("energy", cooler, drafts, candidates, real, horizon)
+    return Settings("energy", cooler, drafts, candidates, real, horizon, planner.plan_if_entropy)
+
+
+def choose_settings(planner: Planner) -> Settings:
+    """Steer only as far as there is something to steer for."""
+    if planner.mode == "free" or not (planner.has_aim or planner.guards):
+        return Settings("free", planner.temperature)
+    settings = steering_settings(planner)
+    if planner.has_aim:
+        return settings
+    # With only guardrails, write as the free mode does, and open the gate when one of them objects.
+    return settings._replace(temperature=planner.temperature, drafts=1, threshold=math.inf)
 
 
 # ---------------------------------------------------------------------------------------------
@@ -386,9 +397,9 @@ def gate(planner: Planner, drafts: Drafts, noise: Tensor) -> list[bool]:
     a sample from p, at the same temperature. By default the threshold is 0, and all are planned.
     """
     live = [drafts.settings.mode != "free" and not limit.done for limit in drafts.limits]
-    if not (any(live) and planner.plan_if_entropy):
+    if not (any(live) and drafts.settings.threshold):
         return live
-    doubt = torch.special.entr(drafts.log_p.exp()).sum(-1) > planner.plan_if_entropy
+    doubt = torch.special.entr(drafts.log_p.exp()).sum(-1) > drafts.settings.threshold
     if planner.guards:
         sampled = (drafts.log_p + drafts.bonus + noise).argmax(-1, keepdim=True)
         states = futures(planner, drafts, sampled, live)
@@ -540,8 +551,6 @@ def on_tokens(planner: Planner, drafts: Drafts) -> Tensor:
     """(R, V) the energy of every token, if the state were to stay as it is."""
     tokens = torch.arange(drafts.log_p.size(1), device=drafts.z.device).expand_as(drafts.log_p)
     costs = token_energy(planner, drafts, tokens, drafts.z[None, :, None])
-    if not planner.has_aim:  # then nothing invites a loop, and an idle guardrail changes nothing
-        costs = costs[[term is not echo for term in planner.terms]]
     return costs.sum(0)
 
 

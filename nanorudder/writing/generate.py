@@ -20,7 +20,7 @@ from nanorudder.writing.alarms import replies_for
 from nanorudder.writing.healing import healed
 from nanorudder.writing.hint import hint_for
 from nanorudder.writing.jobs import Continuation, Job, Track, labelled
-from nanorudder.writing.passes import Progress, Writer, first_settings, steering
+from nanorudder.writing.passes import Progress, Writer, first_settings
 from nanorudder.writing.requests import Prompts, Request, check_against, limit_of, requests_of
 from nanorudder.writing.scope import scoped
 from plan import Planner
@@ -71,9 +71,8 @@ def batches(planner: Planner, jobs: list[Job]) -> Iterator[list[Job]]:
     config = planner.run.model.config
     for (settings, *_), alike in itertools.groupby(jobs, kind):
         group = list(alike)
-        if settings.mode == "free":  # they may all ring at once, and then go round together
-            guarded = steering(planner, group[0].replies)
-            settings = plan.choose_settings(guarded, limited=bool(group[0].request.bans))
+        if planner.mode == "energy" and (planner.guards or group[0].request.bans):
+            settings = plan.steering_settings(planner)  # they may all ring, and go round together
         hint = planner.run.tokenizer.encode(hint_for(planner, settings))
         longest = max(len(job.opening) + job.request.tokens for job in group) + len(hint)
         slots = min(longest, config.context) + (settings.drafts - 1) * min(longest, APART)

@@ -57,10 +57,11 @@ def steering(planner: Planner, replies: dict[str, str]) -> Planner:
 
 def first_settings(planner: Planner, request: Request, replies: dict[str, str]) -> Settings:
     """Those of a text's first pass. They are `free` if it listens."""
-    searches = planner.mode == "energy"
-    if searches and not (planner.has_aim or request.requires):
-        return Settings("free", planner.temperature)
-    return plan.choose_settings(steering(planner, replies), searches and request.requires)
+    if planner.mode != "energy":
+        return plan.choose_settings(steering(planner, replies))
+    if planner.has_aim or request.requires:
+        return plan.steering_settings(planner)
+    return Settings("free", planner.temperature)
 
 
 def doomed_by(sentence: tuple[Moment, ...], chance: float) -> Doomed:
@@ -223,7 +224,7 @@ class Writer:
             assert job.given_up is not None
             danger = max(job.given_up.limit.written, job.track.limit.written + 1)
             job.track = job.track._replace(limit=UntilSentenceEnd(job.track.limit, danger))
-        settings = plan.choose_settings(steering(self.planner, jobs[0].replies), limited=True)
+        settings = plan.steering_settings(self.planner)
         for progress in self.steer(jobs, settings, [job.doomed for job in jobs]):
             for job in jobs:
                 if isinstance(limit := job.track.limit, UntilSentenceEnd) and limit.done:

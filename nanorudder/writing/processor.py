@@ -119,4 +119,7 @@ def logits_processor(
         )
     finally:
         model.train(was_training)
-    return Processor(Planner(run, wanted, forbidden, mode="gradient", gamma=gamma), model)
+    planner = Planner(run, wanted, forbidden, mode="gradient", gamma=gamma)
+    if not planner.tasks:  # it has no gate, and a guardrail that is never touched changes nothing
+        planner.terms.remove(plan.echo)
+    return Processor(planner, model)
