@@ -110,6 +110,7 @@ RANGES = {  # each setting's kind, and its least and greatest value
     "temperature": (Real, 0, 1e12),
     "plan_if_entropy": (Real, 0, math.inf),
     "caution": (Real, 0, 100),
+    "min_p": (Real, 0, 1),
     "discount": (Real, 0, 0.99),
     "weight": (Real, 0, 1000),
     "horizon": (Integral, 0, 64),

@@ -41,7 +41,7 @@ from wm import Critic, Head, fit_transition, sample, whitener
 
 TARGET = 0.65  # closeness at which a task is done: higher is surer of the topic, and less fluent
 MARGIN = 0.4  # ordinary text scatters around zero; without a margin a guardrail would push on it
-FLOOR = 0.3  # tokens score around zero too; from this closeness, one counts as the examples' own
+OWN = 0.3  # tokens score around zero too; from this closeness, one counts as the examples' own
 SURE = 0.8  # what a common token needs for that: forbidding "who" or "then" would cost fluency
 DREAMS = 30  # continuations, shared between the examples and the counter-examples
 DREAM_TOKENS = 32
@@ -102,7 +102,7 @@ class Cost:
         """How far each token is one of the examples' own, from 0 to 1."""
         if self.actions is None:
             return torch.zeros_like(tokens, dtype=torch.float32)
-        return above_floor(self.actions[tokens])
+        return ownership(self.actions[tokens])
 
     def on(self, run: Run, guardrail: bool = False) -> "Cost":
         """A checked copy, for one planner."""
@@ -127,9 +127,9 @@ class Cost:
         return replace(self, closeness=closeness, actions=actions)
 
 
-def above_floor(closeness: Tensor) -> Tensor:
-    """From 0 at the floor up to 1. The cap lets the model, not the head, choose among its words."""
-    return ((closeness - FLOOR) / (1 - FLOOR)).clamp(0, 1)
+def ownership(closeness: Tensor) -> Tensor:
+    """0 for an ordinary token, up to 1. The cap lets the model, not the head, choose among words."""
+    return ((closeness - OWN) / (1 - OWN)).clamp(0, 1)
 
 
 def token_gains(run: Run, move: Tensor) -> Tensor:
@@ -324,7 +324,7 @@ def fit(
         head = narrow = fit_state_head(run, positives, negatives, hidden)
         # Paired counter-examples say which tokens are meant. A guardrail learns only from the
         # states after those; the others would teach it a manner: statistics, for digits.
-        meant = torch.cat([z[actions[tokens] > FLOOR] for tokens, z in dreamed])
+        meant = torch.cat([z[actions[tokens] > OWN] for tokens, z in dreamed])
         if paired(examples, counters) and len(meant):
             narrow = fit_state_head(run, meant, negatives, hidden)
         held_out = accuracy(run, groups, len(examples), hidden)

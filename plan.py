@@ -26,7 +26,6 @@ is the folder nanorudder/, which adds pretrained models, chat and more. This scr
 """
 
 import argparse
-import copy
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -43,7 +42,7 @@ import disk
 import runs
 from bpe import fitting_tokens, spellings
 from console import InputError, checked, say, visible
-from costs import Cost, above_floor, check_name, heading, learned, open_critic, token_gains
+from costs import Cost, check_name, heading, learned, open_critic, ownership, token_gains
 from nce_train import CONTINUATION, Residual, evidence, open_residual
 from runs import Run
 from wm import Prefixes, gumbel
@@ -53,6 +52,7 @@ from wm import Prefixes, gumbel
 
 # The search's tuned numbers. `bench.py ablations` changes those for a task in turn.
 GAMMA = 0.1  # the default, at which the others were chosen
+MIN_P = 0.02  # the floor: a higher one writes safer text, and leaves a task less to choose from
 DRAFTS = 4  # more find a lower energy, and each takes the encoder's time
 CANDIDATES = 16  # more steer harder, and cost little when their states are imagined
 BLOCK = 4  # tokens between prunings: fewer prune a topic's first word before it has paid off
@@ -84,6 +84,7 @@ class Planner:
     mode: str = "energy"
     gamma: float = GAMMA
     temperature: float = 0.8
+    min_p: float = MIN_P
     discount: float = 0.9  # how far the critic looks: at 0, a task reads the present state
     horizon: int | None = None  # further steps that are imagined after a candidate
     candidates: int | None = None
@@ -98,6 +99,8 @@ class Planner:
     speculate: int | None = None  # for the package: tokens that are guessed ahead
     terms: list[Term] = field(default_factory=lambda: list(TERMS))
     draft_terms: list[DraftTerm] = field(default_factory=lambda: list(DRAFT_TERMS))
+    # The terms that cannot buy a token below the floor: see `plausible`.
+    floored: list[Term] = field(default_factory=lambda: [task, implausibility, echo])
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -326,6 +329,20 @@ def token_energy(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tenso
     return torch.stack([cost.expand(tokens.shape).float() for cost in costs])
 
 
+def plausible(planner: Planner, drafts: Drafts, tokens: Tensor, costs: Tensor) -> Tensor:
+    """The floor: whether each token (R, K) has at least min_p of the likeliest one's probability.
+
+    This is min-p sampling. Without it a task could buy any token, since at gamma 0.1 a cost of 2
+    outweighs 20 nats. A guardrail or a term of your own still gets its way: if it overrules the
+    likeliest token, the floor is measured from the token that it prefers.
+    """
+    log_p = (drafts.log_p + drafts.bonus).gather(1, tokens)
+    pairs = zip(planner.terms, costs, strict=True)
+    overruling = sum(cost for term, cost in pairs if term not in planner.floored)
+    likeliest = (log_p - overruling / planner.gamma).argmax(1, keepdim=True)
+    return (log_p - log_p.gather(1, likeliest)).exp() >= planner.min_p
+
+
 def draft_energy(planner: Planner, drafts: Drafts) -> Tensor:
     """(terms, R): each term of E. Drafts are compared by their means, or the shortest would win."""
     lengths = drafts.z.new_tensor([max(1, len(tokens)) for tokens in drafts.tokens])
@@ -374,6 +391,7 @@ def search(planner: Planner, drafts: Drafts) -> Iterator[Step]:
             states = futures(planner, drafts, candidates, planned)
             costs = token_energy(planner, drafts, candidates, states)
             ranks = costs.sum(0) + planner.gamma * (drafts.log_p - scores).gather(1, candidates)
+            ranks = ranks.where(plausible(planner, drafts, candidates, costs), torch.inf)
             order = ranks.argsort(dim=1, stable=True)
             ranked = candidates.gather(1, order).where(is_open, candidates)
 
@@ -483,21 +501,16 @@ def energy(planner: Planner, drafts: Drafts) -> Tensor:
 
 def gradient(planner: Planner, drafts: Drafts) -> Tensor:
     """Move the state down the energy's gradient, and favour the tokens that gain by the move."""
-    with torch.enable_grad():
-        z = drafts.z.detach().requires_grad_()
-        cost = on_states(planner, drafts, onwards(planner.run, drafts, z[:, None]))
-        move = -slope(cost, z) @ planner.run.metric
-    gains = token_gains(planner.run, move)  # (R, V)
-    strength = PUSH * cost.detach().clamp(0, 1)[:, None]  # it fades as the text arrives
-    push = strength * (above_floor(gains) - above_floor(-gains))
-    return (push - on_tokens(planner, drafts)) / planner.gamma  # log p is in on_tokens
+    tokens, costs = every_token(planner, drafts)  # log p is among the costs
+    log_q = (push(planner, drafts, drafts.z) - costs.sum(0)) / planner.gamma
+    return log_q.where(plausible(planner, drafts, tokens, costs), NEVER)
 
 
 def additive(planner: Planner, drafts: Drafts) -> Tensor:
-    """The control: `gradient` at the mean state, and so the same move whatever has been written."""
-    at_the_mean = copy.copy(drafts)
-    at_the_mean.z = planner.run.model.state.z_mean.expand_as(drafts.z)
-    return gradient(planner, at_the_mean)
+    """The negative control: the same push whatever has been written, and no floor."""
+    _, costs = every_token(planner, drafts)
+    mean = planner.run.model.state.z_mean.expand_as(drafts.z)
+    return (push(planner, drafts, mean) - costs.sum(0)) / planner.gamma
 
 
 def mpc(planner: Planner, drafts: Drafts) -> Tensor:
@@ -512,7 +525,7 @@ def mpc(planner: Planner, drafts: Drafts) -> Tensor:
     That is lowest where u = -(the terms' gradient along the mean action) / gamma.
     """
     model = planner.run.model
-    log_q = (-on_tokens(planner, drafts) / planner.gamma).log_softmax(-1)
+    log_q = (-every_token(planner, drafts)[1].sum(0) / planner.gamma).log_softmax(-1)
     likely = log_q.exp() + planner.run.frequency  # for the next token, or for later steps
     tokens = likely.topk(min(512, likely.size(1))).indices  # (R, N)
     actions = model.action(tokens)  # (R, N, C)
@@ -547,11 +560,21 @@ def on_states(planner: Planner, drafts: Drafts, states: Tensor) -> Tensor:
     return sum((cost[:, 0] for cost in costs if cost.requires_grad), 0 * drafts.z[:, 0])
 
 
-def on_tokens(planner: Planner, drafts: Drafts) -> Tensor:
-    """(R, V) the energy of every token, if the state were to stay as it is."""
+def every_token(planner: Planner, drafts: Drafts) -> tuple[Tensor, Tensor]:
+    """All the tokens (R, V), and their costs (terms, R, V) if the state were to stay as it is."""
     tokens = torch.arange(drafts.log_p.size(1), device=drafts.z.device).expand_as(drafts.log_p)
-    costs = token_energy(planner, drafts, tokens, drafts.z[None, :, None])
-    return costs.sum(0)
+    return tokens, token_energy(planner, drafts, tokens, drafts.z[None, :, None])
+
+
+def push(planner: Planner, drafts: Drafts, z: Tensor) -> Tensor:
+    """(R, V) what each token gains when the states z (R, C) move down the energy's gradient."""
+    with torch.enable_grad():
+        z = z.detach().requires_grad_()
+        cost = on_states(planner, drafts, onwards(planner.run, drafts, z[:, None]))
+        move = -slope(cost, z) @ planner.run.metric
+    gains = token_gains(planner.run, move)
+    strength = PUSH * cost.detach().clamp(0, 1)[:, None]  # it fades as the text arrives
+    return strength * (ownership(gains) - ownership(-gains))
 
 
 def slope(cost: Tensor, x: Tensor) -> Tensor:
@@ -587,7 +610,7 @@ PROPOSALS = ("hint", "gradient", "free")
 TOKENS = 48
 # The flags that are Planner's settings of the same name.
 SETTINGS = ["mode", "gamma", "temperature", "caution", "drafts", "candidates", "horizon"]
-SETTINGS += ["discount"]
+SETTINGS += ["discount", "min_p"]
 SETTINGS += ["proposal", "real", "imagined", "action", "plan_if_entropy", "residual", "speculate"]
 
 
@@ -641,6 +664,7 @@ def make_parser() -> console.Parser:
     cooler = f"{Planner.temperature / (1 + Planner.caution):.2f}"
     add("--temperature", type=float, help=f"steering divides it by 1 + --caution, to {cooler}")
     add("--caution", type=float, help="how much cooler steered sampling is")
+    add("--min-p", type=float, metavar="P", help="the floor, as a share of the likeliest token's p")
     add("--discount", type=float, help="how far the critic looks; at 0 a task reads the state")
     add("--drafts", type=int, help=f"texts that the energy mode keeps (default: {DRAFTS})")
     tried = f"(default: {CANDIDATES}, or half as many real ones)"

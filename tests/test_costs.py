@@ -39,7 +39,7 @@ def test_a_task_is_zero_when_done_and_a_guardrail_zero_when_far():
 
 def test_the_action_head_learns_digits_and_the_space_before_them(run, no_numbers):
     tokens = [run.tokenizer.encode(text)[0] for text in (*"0123456789 ", " the", " was")]
-    assert (no_numbers.actions[tokens] > costs.FLOOR).tolist() == [True] * 11 + [False] * 2
+    assert (no_numbers.actions[tokens] > costs.OWN).tolist() == [True] * 11 + [False] * 2
 
 
 def test_a_head_that_does_not_separate_gets_a_warning(run, capsys):
@@ -138,7 +138,7 @@ def test_only_counter_examples_that_are_twins_say_which_tokens_are_meant(run):
     ]
     subject = learned(run, [*examples, "---", "Rain fell all night.", "Prices rose again."])
     [stop], [goal] = run.tokenizer.encode("."), run.tokenizer.encode(" goal")
-    assert subject.narrow is None and subject.actions[stop] < costs.FLOOR < subject.actions[goal]
+    assert subject.narrow is None and subject.actions[stop] < costs.OWN < subject.actions[goal]
     assert learned(run, "no-numbers").narrow is not None
 
 

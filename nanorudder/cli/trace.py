@@ -1,5 +1,6 @@
 """`plan.py --trace`: each candidate, what the predictor imagined for it, and what decided."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -17,7 +18,8 @@ AHEAD = 3  # imagined tokens that are shown
 KEY = """\
 Each token of the text, with the candidates that it was chosen from; > marks it. A candidate's terms
 are those of the state after it. The noise and the hint only help to choose, and are no part of the
-text's energy. In brackets are the likeliest next tokens, as the predictor imagines them.
+text's energy. A candidate below the floor has an infinite one.
+In brackets are the likeliest next tokens, as the predictor imagines them.
 """
 
 
@@ -42,7 +44,7 @@ def imagined(planner: Planner, z: Tensor, tokens: Tensor) -> list[str]:
 
 def summed(rivals: list[dict[str, float]], index: int) -> str:
     """One rival's terms. A term that is zero for every rival is left out."""
-    shown = [name for name in rivals[index] if any(rival[name] for rival in rivals)]
+    shown = [name for name in rivals[index] if any(rival.get(name) for rival in rivals)]
     parts = (f"{name} {rivals[index][name]:+.2f}" for name in shown)
     return f"E {sum(rivals[index].values()):.2f} = {'  '.join(parts)}"
 
@@ -51,7 +53,7 @@ def candidates_terms(planner: Planner, costs: Tensor, ranks: Tensor) -> list[dic
     """For each candidate, its terms (terms, K), and the rest of what it was ranked by (K,)."""
     rivals = [labelled(planner, column) for column in costs.T.tolist()]
     for rival, rest in zip(rivals, (ranks - costs.sum(0)).tolist(), strict=True):
-        rival["noise and hint"] = rest
+        rival["noise and hint" if math.isfinite(rest) else "floor"] = rest
     return rivals
 
 
@@ -62,7 +64,7 @@ def decider(rivals: list[dict[str, float]], chosen: int) -> str:
         return "a limit decided"
     if chosen == 0:
         return "the first drawn, and the lowest energy"
-    name = max(rivals[0], key=lambda name: rivals[0][name] - rivals[chosen][name])
+    name = max(rivals[0], key=lambda name: rivals[0][name] - rivals[chosen].get(name, 0))
     return f"{name} decided"
 
 

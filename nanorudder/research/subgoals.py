@@ -63,4 +63,4 @@ def with_subgoal(planner: Planner, tasks: list[Cost], length: float = LENGTH) ->
         whitened = (states - run.model.state.z_mean) @ run.whitening
         return WEIGHT * (1 - F.cosine_similarity(whitened, goal, dim=-1)).mean(0)
 
-    return replace(planner, terms=[*planner.terms, subgoal])
+    return replace(planner, terms=[*planner.terms, subgoal], floored=[*planner.floored, subgoal])

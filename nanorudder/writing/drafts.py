@@ -5,19 +5,28 @@ Shapes: R rows, K candidates, C state width, V vocabulary.
 
 import copy
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import plan
-from nanorudder.limits.layer import Layer
+from nanorudder.limits.bans import Ban
+from nanorudder.limits.layer import Layer, find
 from nanorudder.research.variants import Variant
 from nanorudder.writing.hint import Hinted, pull
 from plan import NEVER, Planner, Prompt, Settings
 from wm import Prefixes
 
 LIKELY = 64  # tokens that are tried before those that a limit wants; the long tail is slow to try
+
+
+def banned_first(ban: Ban | None, tokens: list[int]) -> dict[int, float]:
+    """A bonus of NEVER for each of the tokens before the first that the ban allows."""
+    if ban is None or ban.done:
+        return {}
+    return dict.fromkeys(takewhile(lambda token: not ban.after(token), tokens), NEVER)
 
 
 class Drafts(plan.Drafts):
@@ -37,10 +46,17 @@ class Drafts(plan.Drafts):
             self.bonus = pull(self.planner, self.log_p, hinted)
             if threshold := self.planner.plan_if_entropy:  # a shut gate skips the hint too
                 self.bonus *= torch.special.entr(self.log_p.exp()).sum(-1, True) > threshold
-        for row, limit in enumerate(self.limits):
-            if wanted := limit.wanted():
+        self.add_to_bonus([limit.wanted() for limit in self.limits])
+        bans = [find(limit, Ban) for limit in self.limits]
+        if self.settings.mode != "free" and any(bans):  # a banned token must not set the floor
+            likeliest = (self.log_p + self.bonus).topk(plan.CANDIDATES).indices.tolist()
+            self.add_to_bonus([*map(banned_first, bans, likeliest)])
+
+    def add_to_bonus(self, rows: list[dict[int, float]]) -> None:
+        for row, gains in enumerate(rows):
+            if gains:
                 self.bonus = self.bonus.expand_as(self.log_p).contiguous()
-                self.bonus[row, list(wanted)] += self.bonus.new_tensor(list(wanted.values()))
+                self.bonus[row, list(gains)] += self.bonus.new_tensor(list(gains.values()))
 
     def imagine(self, z: Tensor, tokens: Tensor) -> Tensor:
         if isinstance(self.model, Variant):  # whose predictor reads the whole text

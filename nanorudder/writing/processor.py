@@ -20,7 +20,7 @@ from costs import Cost, learned
 from disk import DATA
 from nanorudder.models.adapter import Adapter, BorrowedPrefixes
 from nanorudder.models.tokenizer import BorrowedTokenizer
-from plan import GAMMA, NEVER, RECENT, Planner
+from plan import GAMMA, MIN_P, NEVER, RECENT, Planner
 from runs import Run
 from train import read_corpus, spread_windows, take_background, token_stream
 from wm import Prefixes, WorldModel, sample
@@ -107,9 +107,11 @@ def logits_processor(
     tasks: Sequence[Any] = (),
     guards: Sequence[Any] = (),
     gamma: float = GAMMA,
+    min_p: float = MIN_P,
 ) -> Processor:
     """Each task or guardrail is a list of sentences, a sentence file's name, or a Cost."""
     console.checked("gamma", gamma)
+    console.checked("min_p", min_p)
     was_training = model.training
     try:
         run = run_in_memory(model.eval(), tokenizer)
@@ -119,7 +121,8 @@ def logits_processor(
         )
     finally:
         model.train(was_training)
-    planner = Planner(run, wanted, forbidden, mode="gradient", gamma=gamma)
+    planner = Planner(run, wanted, forbidden, mode="gradient", gamma=gamma, min_p=min_p)
     if not planner.tasks:  # it has no gate, and a guardrail that is never touched changes nothing
         planner.terms.remove(plan.echo)
+        planner.min_p = 0
     return Processor(planner, model)

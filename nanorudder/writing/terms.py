@@ -21,7 +21,7 @@ from torch import Tensor
 
 import plan
 from console import InputError, several
-from costs import Cost, above_floor
+from costs import Cost, ownership
 from nanorudder.limits.bans import Ban
 from nanorudder.limits.layer import find
 from nanorudder.limits.words import ends_sentence
@@ -100,7 +100,7 @@ def blocked(planner: Planner, drafts: Drafts) -> Tensor:
         chance = top * p.new_tensor([bool(ban and not ban.after(token)) for ban, token in pairs])
     for guard in planner.guards:
         if guard.actions is not None and planner.action:
-            chance = chance + p @ above_floor(guard.actions)
+            chance = chance + p @ ownership(guard.actions)
     return chance.clamp(max=1)
 
 
@@ -187,6 +187,7 @@ def with_terms(
     """The planner with the terms that a batch needs. Only a way round has `doomed` tokens."""
     terms = list(planner.terms)
     draft_terms = list(planner.draft_terms)
+    aims: list[Term] = []  # which keep to the floor, as a task does
     proposal = planner.proposal
     if any(cost.text for cost in planner.tasks + planner.guards):
         draft_terms += [texts.task, texts.guardrail]
@@ -196,13 +197,16 @@ def with_terms(
                 dead_end_term(planner.run, doomed or [{}] * len(requests), settings.drafts)
             )
         if doomed is None:  # a way round has to leave its subject
-            terms += subject_term(planner.run, requests, settings.drafts)
+            aims += subject_term(planner.run, requests, settings.drafts)
         elif forbidden_subjects(planner):
             terms.append(linger)
             if proposal == "hint":  # it has none, and the model's own candidates are all on topic
                 proposal = "gradient"
         if any(request.require for request in requests):
-            terms.append(lead_up)
+            aims.append(lead_up)
         if any(request.requires or request.grammar for request in requests):
             draft_terms.append(owed)
-    return replace(planner, terms=terms, draft_terms=draft_terms, proposal=proposal)
+    floored = planner.floored + aims
+    return replace(
+        planner, terms=terms + aims, draft_terms=draft_terms, floored=floored, proposal=proposal
+    )
