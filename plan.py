@@ -34,7 +34,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import console
@@ -60,7 +59,9 @@ ECHO = 0.4  # without it, the likeliest text is a loop
 VETO = 2.0  # what a guardrail's own tokens cost: enough to overrule a task
 # The other modes'.
 PUSH = 0.7  # what the tokens that a gradient favours gain in log q, times gamma
-ROUTE = 3  # steps that mpc imagines after the next token
+ROUTE = 3  # steps that mpc imagines after the next token, by default
+ROUTES = 128  # that mpc imagines for each token: more find a better one, and take longer
+SHORTLIST = 256  # tokens that a route may use: more are truer, and slower
 # Sizes.
 RECENT = 128  # tokens within which echo notices a phrase,
 RECENT_WORDS = 40  # and a word: a long text has to be free to name its subject again
@@ -231,7 +232,6 @@ class Drafts:
         self.recent = torch.full((R, RECENT), planner.run.tokenizer.eos, device=self.z.device)
         self.paid = self.z.new_zeros(len(planner.terms), R)  # each term's sum over the tokens
         self.evidence = self.z.new_zeros(R, C + 3)  # what the residual energy judges by
-        self.route = self.z.new_zeros(R, settings.horizon + 1, C)  # mpc's plan
 
     def read_logits(self) -> None:
         """Work out what the model expects next, among the tokens that the limits allow."""
@@ -258,7 +258,6 @@ class Drafts:
         self.recent = self.recent[index]
         self.paid = self.paid[:, index]
         self.evidence = self.evidence[index]
-        self.route = self.route[index]
 
 
 # ---------------------------------------------------------------------------------------------
@@ -388,7 +387,7 @@ def search(planner: Planner, drafts: Drafts) -> Iterator[Step]:
         # log p here, so they are ranked by task + guardrail + echo - gamma * score.
         ranked, costs, ranks = candidates, None, None
         if settings.candidates > 1 and any(planned):
-            states = futures(planner, drafts, candidates, planned)
+            states = rollout(planner, drafts, futures(planner, drafts, candidates))
             costs = token_energy(planner, drafts, candidates, states)
             ranks = costs.sum(0) + planner.gamma * (drafts.log_p - scores).gather(1, candidates)
             ranks = ranks.where(plausible(planner, drafts, candidates, costs), torch.inf)
@@ -420,34 +419,54 @@ def gate(planner: Planner, drafts: Drafts, noise: Tensor) -> list[bool]:
     doubt = torch.special.entr(drafts.log_p.exp()).sum(-1) > drafts.settings.threshold
     if planner.guards:
         sampled = (drafts.log_p + drafts.bonus + noise).argmax(-1, keepdim=True)
-        states = futures(planner, drafts, sampled, live)
+        states = rollout(planner, drafts, futures(planner, drafts, sampled))
         doubt |= guardrail(planner, drafts, sampled, states)[:, 0] > 0
     return [a and b for a, b in zip(live, doubt.tolist(), strict=True)]
 
 
-def futures(planner: Planner, drafts: Drafts, candidates: Tensor, planned: list[bool]) -> Tensor:
-    """The states (S, R, K, C) after the candidates (R, K). This is where the predictor decides."""
+def futures(planner: Planner, drafts: Drafts, candidates: Tensor) -> Tensor:
+    """The state (R, K, C) after each candidate (R, K). This is where the predictor decides."""
     run = planner.run
     now = drafts.z[:, None].expand(-1, candidates.size(1), -1)
     if drafts.settings.real:
-        rows = [row for row, is_planned in enumerate(planned) if is_planned]
-        z = now.clone()
-        z[rows] = run.model.state(drafts.prefixes.peek(rows, candidates[rows]))
+        z = run.model.state(drafts.prefixes.peek(list(range(len(now))), candidates))
     elif planner.imagined:
         z = drafts.imagine(now, candidates)
     else:
         z = now  # so only the terms on tokens tell the candidates apart
     # The state after an end token belongs to the next document, so the text keeps the one it has.
-    return onwards(run, drafts, z).where(~run.ends[candidates, None], now)
+    return z.where(~run.ends[candidates, None], now)
 
 
-def onwards(run: Run, drafts: Drafts, z: Tensor) -> Tensor:
-    """z (R, K, C), and `horizon` more states along the tokens that are expected after it."""
+def rollout(planner: Planner, drafts: Drafts, z: Tensor) -> Tensor:
+    """The states (S, R, K, C) along a route from each z (R, K, C), which is the first of them.
+
+    The model writes on in imagination, for `horizon` tokens: the token head reads the state, a
+    plausible token is sampled, and the predictor says where it leads. The encoder is never asked.
+    """
+    if not drafts.settings.horizon:
+        return z[None]
+    model = planner.run.model
+    tokens = shortlist(planner)  # (N,)
+    token_head = model.encoder.token_head[tokens].float()
     states = [z]
-    for _ in range(drafts.settings.horizon):
-        action = run.expected_action(states[-1].detach())
-        states.append(run.model.predictor(states[-1], action))
+    for step in range(drafts.settings.horizon):
+        logits = model.state.to_h(states[-1].detach()) @ token_head.T  # (R, K, N)
+        above_floor = (logits - logits.amax(-1, keepdim=True)).exp() >= planner.min_p
+        noise = gumbel([(drafts.steps, step)], logits[0].numel(), z.device).view_as(logits[0])
+        sampled = (logits + noise).where(above_floor, NEVER).argmax(-1)
+        states.append(drafts.imagine(states[-1], tokens[sampled]))
     return torch.stack(states)
+
+
+def shortlist(planner: Planner) -> Tensor:
+    """The tokens that a route is made of: each cost's favourites, and then the commonest."""
+    priority = planner.run.frequency
+    size = min(SHORTLIST, len(priority))
+    for cost in planner.tasks + planner.guards:
+        if cost.actions is not None:
+            priority = priority.index_fill(0, cost.actions.topk(size // 8).indices, 1)
+    return priority.topk(size).indices
 
 
 def extend(planner: Planner, drafts: Drafts, choices: list[tuple[int, Limit]]) -> None:
@@ -514,40 +533,26 @@ def additive(planner: Planner, drafts: Drafts) -> Tensor:
 
 
 def mpc(planner: Planner, drafts: Drafts) -> Tensor:
-    """Model-predictive control: improve a whole imagined route, and take only its first step.
+    """Model-predictive control, by random shooting: imagine whole routes, and take one step.
 
-    Tokens are discrete, so each step is relaxed into a distribution over some likely tokens, and
-    the predictor is given their mean action. The route holds a vector u for each step:
-
-        q(token) is proportional to p(token) * exp(u . the token's action)
-        energy(route) = the terms on its imagined states + gamma * KL(q, p) at each step
-
-    That is lowest where u = -(the terms' gradient along the mean action) / gamma.
+    q favours the first token of the route with the lowest energy. The rest of that route is thrown
+    away: for the next token, all is imagined again from the real state.
     """
-    model = planner.run.model
-    log_q = (-every_token(planner, drafts)[1].sum(0) / planner.gamma).log_softmax(-1)
-    likely = log_q.exp() + planner.run.frequency  # for the next token, or for later steps
-    tokens = likely.topk(min(512, likely.size(1))).indices  # (R, N)
-    actions = model.action(tokens)  # (R, N, C)
-    token_head = model.encoder.token_head[tokens].float()
+    # A route begins with one of the likeliest tokens, and the real p has to find that plausible.
+    _, costs = every_token(planner, drafts)
+    likeliest = (drafts.bonus - costs.sum(0) / planner.gamma).topk(CANDIDATES).indices  # (R, K)
+    z = futures(planner, drafts, likeliest)
+    costs = token_energy(planner, drafts, likeliest, z[None])
+    may_begin = plausible(planner, drafts, likeliest, costs)
 
-    with torch.enable_grad():
-        z, logits = drafts.z[:, None], log_q.gather(1, tokens)[:, None]
-        means, states = [], []
-        for u in drafts.route.split(1, dim=1):
-            means.append(((logits + u @ actions.mT).softmax(-1) @ actions).requires_grad_())
-            z = model.predictor(z, means[-1])
-            states.append(z)
-            logits = model.state.to_h(z.detach()) @ token_head.mT
-        cost = on_states(planner, drafts, torch.stack(states))
-        best = torch.cat([-slope(cost, mean) for mean in means], dim=1) / planner.gamma
-
-    route = drafts.route.lerp(best, 0.5)  # only half way, since the gradient moves with the route
-    drafts.route = F.pad(route[:, 1:], (0, 0, 0, 1))  # the next token starts from the rest of it
-    tilt = (route[:, :1] @ actions.mT)[:, 0]
-    # On average it is zero, so that the tokens outside the shortlist neither gain nor lose.
-    tilt = tilt - (tilt * log_q.gather(1, tokens).softmax(-1)).sum(-1, keepdim=True)
-    return log_q.scatter_add(1, tokens, tilt)
+    # Deal the routes out among those tokens in turn, and follow each to its end.
+    turns = torch.arange(ROUTES, device=z.device) % may_begin.sum(1, keepdim=True)  # (R, ROUTES)
+    starts = may_begin.int().argsort(dim=1, descending=True, stable=True).gather(1, turns)
+    states = rollout(planner, drafts, z.take_along_dim(starts[..., None], 1))
+    first = likeliest.gather(1, starts)
+    energies = token_energy(planner, drafts, first, states).sum(0)
+    log_q = torch.full_like(drafts.log_p, NEVER)
+    return log_q.scatter_reduce(1, first, (-energies / planner.gamma).nan_to_num(NEVER), "amax")
 
 
 MODES = {mode.__name__: mode for mode in (free, additive, gradient, energy, mpc)}
@@ -570,7 +575,7 @@ def push(planner: Planner, drafts: Drafts, z: Tensor) -> Tensor:
     """(R, V) what each token gains when the states z (R, C) move down the energy's gradient."""
     with torch.enable_grad():
         z = z.detach().requires_grad_()
-        cost = on_states(planner, drafts, onwards(planner.run, drafts, z[:, None]))
+        cost = on_states(planner, drafts, rollout(planner, drafts, z[:, None]))
         move = -slope(cost, z) @ planner.run.metric
     gains = token_gains(planner.run, move)
     strength = PUSH * cost.detach().clamp(0, 1)[:, None]  # it fades as the text arrives

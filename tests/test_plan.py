@@ -2,7 +2,6 @@ import json
 import random
 import re
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -227,11 +226,3 @@ def test_real_and_imagined_states_each_guard_on_their_own(run, no_numbers, real,
 
     blind = digits(real=False, imagined=False, drafts=1)
     assert digits(real=real, imagined=not real, drafts=1) < blind / 2
-
-
-def test_mpc_starts_each_token_from_the_rest_of_its_last_route(run, football):
-    routes = []
-    planner = Planner(run, [replace(football, target=3)], mode="mpc")
-    generate(planner, "We", 2, watch=lambda progress: routes.append(progress.step.after.route))
-    assert routes[0].size(1) == 1 + plan.ROUTE
-    assert routes[0][:, :-1].abs().amax(-1).all() and not routes[0][:, -1].any()

@@ -78,7 +78,8 @@ def batches(planner: Planner, jobs: list[Job]) -> Iterator[list[Job]]:
         slots = min(longest, config.context) + (settings.drafts - 1) * min(longest, APART)
         slots += settings.drafts * settings.candidates if settings.real else 0
         slots *= (2 if hint else 1) * math.ceil(config.width / 1024) ** 2  # wider is also deeper
-        states = settings.drafts * settings.candidates * (settings.horizon + 1)
+        routes = plan.ROUTES if settings.mode == "mpc" else settings.drafts * settings.candidates
+        states = routes * (settings.horizon + 1)
         size = max(1, min(BATCH // settings.drafts, BATCH_TOKENS // slots, BATCH_STATES // states))
         yield from (group[i : i + size] for i in range(0, len(group), size))
 
