@@ -128,7 +128,7 @@ class Cost:
 
 
 def ownership(closeness: Tensor) -> Tensor:
-    """0 for an ordinary token, up to 1. The cap lets the model, not the head, choose among words."""
+    """0 for an ordinary token, up to 1. With that cap, the model chooses among the top words."""
     return ((closeness - OWN) / (1 - OWN)).clamp(0, 1)
 
 
