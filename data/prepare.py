@@ -1,29 +1,77 @@
-"""Download a public corpus into data/, and print its credit and terms.
+"""Write a corpus into data/, and print its credit and terms.
 
-python data/prepare.py shakespeare    # 1.1 MB of plays, as data/shakespeare.txt
-python data/prepare.py bbc            # 2,127 news articles, 4.8 MB, as data/bbc.jsonl
+python data/prepare.py house          # offline: walks through data/house.txt, as data/house.jsonl
+python data/prepare.py shakespeare    # downloads 1.1 MB of plays, as data/shakespeare.txt
+python data/prepare.py bbc            # downloads 2,127 news articles, 4.8 MB, as data/bbc.jsonl
 """
 
 import argparse
 import hashlib
 import io
 import json
+import random
+import re
 import sys
 import zipfile
 from collections.abc import Callable
+from http.client import HTTPException
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.request import urlopen
 
 GITHUB = "https://raw.githubusercontent.com"
+WALKS = 3000
+MOVES = 40  # in each walk
+Doors = dict[str, dict[str, str]]  # for each room, where "north" and so on lead
 
 
 class Corpus(NamedTuple):
     url: str  # pinned to one commit
-    sha256: str
+    sha256: str | None  # a map may be changed, so it has none
     terms: str
     file: str
     convert: Callable[[bytes], bytes]
+
+
+def places_in(drawing: str) -> dict[str, tuple[int, int]]:
+    """The line and column at which each room's name begins on a map."""
+    lines = enumerate(drawing.splitlines())
+    return {room[0]: (i, room.start()) for i, line in lines for room in re.finditer(r"\w+", line)}
+
+
+def doors_in(drawing: str) -> Doors:
+    """A door is a row of - between two names, or a | between their first letters."""
+    lines = drawing.splitlines()
+    places = places_in(drawing)
+    doors: Doors = {room: {} for room in places}
+    for room, (line, column) in places.items():
+        for other, place in places.items():
+            gap = lines[line][column + len(room) : place[1]]
+            if place[0] == line and set(gap) == {"-"}:
+                doors[room]["east"] = other
+                doors[other]["west"] = room
+            if place == (line + 2, column) and lines[line + 1][column:].startswith("|"):
+                doors[room]["south"] = other
+                doors[other]["north"] = room
+    if not doors or not all(doors.values()):
+        raise ValueError("a map needs rooms, each with a door; see data/house.txt")
+    return doors
+
+
+def walks(drawing: bytes) -> bytes:
+    """Random walks, such as "Start hall east stairs south kitchen", as JSON Lines."""
+    doors = doors_in(drawing.decode("utf-8-sig"))
+    dice = random.Random(0)
+    lines = []
+    for _ in range(WALKS):
+        room = dice.choice(sorted(doors))
+        text = f"Start {room}"
+        for _ in range(MOVES):
+            way = dice.choice(sorted(doors[room]))
+            room = doors[room][way]
+            text += f" {way} {room}"
+        lines.append(json.dumps({"text": text}) + "\n")
+    return "".join(lines).encode()
 
 
 def articles(archive: bytes) -> bytes:
@@ -50,6 +98,13 @@ CORPORA = {
         "bbc.jsonl",
         articles,
     ),
+    "house": Corpus(
+        Path(__file__).resolve().with_name("house.txt").as_uri(),
+        None,
+        "Random walks through a house. With --copy, they are through a map of your own.",
+        "house.jsonl",
+        walks,
+    ),
     "shakespeare": Corpus(
         f"{GITHUB}/karpathy/char-rnn/"
         "6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt",
@@ -75,12 +130,15 @@ def main() -> None:
     try:
         with args.copy.open("rb") if args.copy else urlopen(source, timeout=60) as file:
             contents = file.read()
-    except OSError as error:
+    except (OSError, HTTPException) as error:  # the second is a download that was cut off
         sys.exit(f"error: cannot read {source}: {error}")
-    if (found := hashlib.sha256(contents).hexdigest()) != corpus.sha256:
+    found = hashlib.sha256(contents).hexdigest()
+    if corpus.sha256 not in (None, found):
         sys.exit(f"error: {source} has SHA-256 {found}, not {corpus.sha256}")
     try:
         size = out.write_bytes(corpus.convert(contents))
+    except ValueError as error:
+        sys.exit(f"error: {source}: {error}")
     except OSError as error:
         sys.exit(f"error: cannot write {out}: {error.strerror}")
     print(f"{out}: {size:,} bytes")
