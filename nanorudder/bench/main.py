@@ -1,9 +1,10 @@
-"""Rebuild the tables in docs/results.md. All but `source` need the `bench` extra.
+"""Rebuild the tables in docs/results.md. All but `house` and `source` need the `bench` extra.
 
 Every method uses the same sampler, prompts and seeds, and is scored by judges that share nothing
 with the planner. A table is printed as Markdown and saved, with every text, as JSON. Finished rows
 are kept, so a command that was interrupted carries on where it stopped.
 
+    python bench.py house
     python bench.py source
     python bench.py --model HuggingFaceTB/SmolLM2-135M sense digits
 """
@@ -23,8 +24,10 @@ from nanorudder.bench.cases import Method, Setting, Table
 from nanorudder.bench.figures import Record, kept_row, layout, markdown, summarise
 from nanorudder.bench.growth import growth
 from nanorudder.bench.harm import harm
+from nanorudder.bench.house import house
 from nanorudder.bench.maps import maps
 from nanorudder.bench.methods import write_cases
+from nanorudder.bench.news import news
 from nanorudder.bench.partition import joint_perplexity
 from nanorudder.bench.scope import scope
 from nanorudder.bench.source import source
@@ -78,8 +81,8 @@ def joint(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
     return markdown(list(figures), [[f"{value:.4g}" for value in figures.values()]]), figures
 
 
-WITH_OWN_RUNS = {"source": source, "maps": maps}
-OTHER_TABLES = {t.__name__: t for t in (values, harm, scope, joint, speed, growth, tree)}
+WITH_OWN_RUNS = {"house": house, "source": source, "maps": maps}
+OTHER_TABLES = {t.__name__: t for t in (news, values, harm, scope, joint, speed, growth, tree)}
 
 
 def run_table(name: str, args: argparse.Namespace) -> tuple[str, Record]:
@@ -105,7 +108,7 @@ def main() -> None:
     add("--marks", type=Path, nargs="+", metavar="FILE", help="each blind reader's, for one table")
     add("--out", type=Path, default=OUT / "bench", metavar="DIR", help="where the JSON goes")
     add("--judge-run", metavar="DIR", help="source: the run that judges (default: it trains one)")
-    add("--data", type=Path, help="maps: the corpus; scope: CLINC150")
+    add("--data", type=Path, help="maps, news: the corpus; scope: CLINC150")
     add("--train", default="", metavar="FLAGS", help='maps: for train.py, such as "--steps 2000"')
     args = parser.parse()
     disk.check_writable(args.out / "table.json")

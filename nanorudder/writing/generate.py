@@ -119,7 +119,7 @@ def write(
     yield from every if quiet else console.progress(every, tokens, "writing")
     if warns:
         warn_of_faults(jobs)
-    warn_of_failed_tasks(planner, jobs)
+        warn_of_failed_tasks(planner, jobs)
 
 
 def warn_of_faults(jobs: list[Job]) -> None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from nanorudder.writing.generate import job_for, warn_of_faults, write
+from nanorudder.writing.generate import job_for, warn_of_failed_tasks, warn_of_faults, write
 from nanorudder.writing.jobs import Continuation, Job
 from nanorudder.writing.requests import Request
 from nce_train import CONTINUATION, PREFIX, Residual, energy, open_residual, text_features
@@ -50,4 +50,5 @@ def best_of(planner: Planner, request: Request, count: int) -> Job:
         best = min(valid, key=lambda job: sum(job.result.energy.values()))
     best.result.seconds = sum(job.result.seconds for job in rivals)
     warn_of_faults([best])
+    warn_of_failed_tasks(planner, [best])
     return best
