@@ -22,7 +22,7 @@ import torch
 
 from console import InputError, needs_package, several
 
-FORMAT = 3  # of stored files
+FORMAT = 4  # of stored files
 HERE = Path(__file__).parent
 # A wheel installs data/ inside the package, where it cannot clash with another project's.
 DATA = HERE / "nanorudder/data" if (HERE / "nanorudder/data").is_dir() else HERE / "data"
@@ -128,6 +128,10 @@ class OtherContents(InputError):
     """The file is well formed, but holds nothing, or something else than was asked for."""
 
 
+class EmptyFile(OtherContents):
+    """It holds nothing but white space."""
+
+
 def composed(text: str) -> str:
     """Composed accents. A prompt gets no more: its spaces are its author's choice."""
     return unicodedata.normalize("NFC", text.encode(errors="replace").decode())
@@ -161,7 +165,7 @@ def read_text(path: Path, limit: int = FILE_LIMIT) -> str:
     if "\0" in text:  # as in UTF-16, and in nearly every binary file
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8")
     if not text.strip():
-        raise OtherContents(f"{path} is empty")
+        raise EmptyFile(f"{path} is empty")
     return text
 
 

@@ -33,9 +33,9 @@ import console
 import disk
 import runs
 from console import InputError, number, say
+from corpus import corpus_files, read_corpus, spread_windows, token_stream
 from disk import DATA, tidy
 from runs import Run
-from train import corpus_files, read_corpus, spread_windows, token_stream
 from wm import sample
 
 FEATURES = ("on_prefix", "variety", "ends_sentence", "repeats", "repeated_pairs", "incoherence")

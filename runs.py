@@ -9,20 +9,25 @@ Shapes: N states, T tokens, C state width, V vocabulary.
 """
 
 import argparse
+import itertools
+import json
 import os
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout  # which is installed with torch
 from torch import Tensor
 
 from bpe import BPE, Tokenizer, pieces_of
-from console import InputError, needs_package, say
-from disk import FORMAT, load_file, replacing, save_file
+from console import InputError, Parser, needs_package, say
+from corpus import corpus_path
+from disk import check_writable, load_file, replacing, save_file, sweep
 from wm import Config, Encoder, Prefixes, WorldModel, whitener
 
 OUT = Path("out")
@@ -136,6 +141,10 @@ class Run:
         return torch.tensor(stems, device=self.device)
 
 
+# ---------------------------------------------------------------------------------------------
+# Saving.
+
+
 def save_run(run: Run, training: dict[str, Any] | None = None) -> None:
     """`training` is what train.py needs to resume. A pretrained encoder stays where it is."""
     weights = run.model.state_dict()
@@ -176,22 +185,58 @@ def latest_run(certain: bool = False) -> Path | None:
     return max(files, key=lambda file: file.stat().st_mtime_ns).parent if files else None
 
 
+# ---------------------------------------------------------------------------------------------
+# Opening.
+
+
+def load_stored(folder: Path) -> dict[str, Any]:
+    if not os.path.isfile(folder / "run.pt"):
+        raise InputError(f"{folder} holds no run (no run.pt)")
+    return load_file(folder / "run.pt", "run")
+
+
+def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
+    """From format 3 to format 4. Only what --resume needs has changed."""
+    if saved["format"] < 4 and (training := saved["training"]):
+        flags = training.pop("recipe")
+        flags |= flags.pop("parts")
+        flags |= {"steps": training.pop("steps"), "detach": flags.pop("share") == 0}
+        del flags["reader"]
+        training |= {"flags": json.dumps(flags), "log": "[]"}
+    return saved
+
+
 def load_plain(folder: Path) -> dict[str, Any]:
     """What `save_run` stored, if these scripts can use it by themselves."""
-    saved = load_file(folder / "run.pt", "run")
-    if saved["format"] < FORMAT or "name" in saved["origin"] or saved["origin"]["parts"]:
+    saved = load_stored(folder)
+    if saved["format"] < 3 or "name" in saved["origin"] or saved["origin"].get("parts"):
         needs_package(f"{folder}, an older run or one of a pretrained model or a variant,")
-    return saved
+    return upgraded(saved)
+
+
+def misfit(folder: Path, name: str) -> InputError:
+    return InputError(f"{folder} does not fit the model in wm.py, which differs in {name}")
+
+
+def stored_config(folder: Path, saved: dict[str, Any]) -> Config:
+    try:
+        return Config(**saved["config"])
+    except TypeError:
+        raise misfit(folder, "the fields of Config") from None
+
+
+def check_weights(folder: Path, weights: dict[str, Tensor], model: WorldModel) -> None:
+    stored = {(name, weight.shape) for name, weight in weights.items()}
+    needed = {(name, weight.shape) for name, weight in model.state_dict().items()}
+    if stored != needed:
+        raise misfit(folder, min(name for name, _ in stored ^ needed))
 
 
 def assemble(
     folder: Path, saved: dict[str, Any], model: WorldModel, tokenizer: Tokenizer, device: str
 ) -> Run:
     """A stored run, given an empty model of its shape."""
-    training = saved["training"]
-    if training and training["step"] < training["steps"]:
-        place = f"step {training['step']} of {training['steps']}"
-        say(f"warning: {folder} stopped at {place}; train.py --resume finishes it")
+    check_weights(folder, saved["weights"], model)
     model.load_state_dict(saved["weights"], assign=True)
     model.requires_grad_(False).eval().to(device)
     return Run(
@@ -206,19 +251,138 @@ def assemble(
     )
 
 
+def stored_tokenizer(saved: dict[str, Any]) -> BPE:
+    return BPE(saved["origin"]["merges"], saved["origin"]["words"])
+
+
+def open_trained(
+    folder: Path, saved: dict[str, Any], model: WorldModel, device: str, dtype: str
+) -> Run:
+    """A stored run that was trained from scratch, given an empty model of its shape."""
+    if training := saved["training"]:
+        step, steps = training["step"], json.loads(training["flags"])["steps"]
+        if step < steps:
+            place = f"step {step} of {steps}"
+            say(f"warning: {folder} stopped at {place}; train.py --resume finishes it")
+    run = assemble(folder, saved, model, stored_tokenizer(saved), device)
+    if dtype == "bfloat16":
+        run.model.encoder.bfloat16()
+    return run
+
+
+def chosen_run(name: str | None) -> Path | None:
+    """The folder with this name, or else that of the latest run."""
+    folder = Path(name) if name else latest_run()
+    if folder and not name:
+        say(f"using the latest run, {folder}")
+    return folder
+
+
 def open_plain_run(args: argparse.Namespace) -> Run:
     """The run that --run names, or else the latest."""
     if args.model:
         needs_package("--model")
-    folder = Path(args.run) if args.run else latest_run()
+    folder = chosen_run(args.run)
     if folder is None:
         raise InputError("there is no run yet; first: python train.py --wm 1 --sigreg-z")
-    if not args.run:
-        say(f"using the latest run, {folder}")
     saved = load_plain(folder)
-    model = WorldModel(Encoder(Config(**saved["config"])))
-    tokenizer = BPE(saved["origin"]["merges"], saved["origin"]["words"])
-    run = assemble(folder, saved, model, tokenizer, args.device)
-    if args.dtype == "bfloat16":
-        run.model.encoder.bfloat16()
-    return run
+    model = WorldModel(Encoder(stored_config(folder, saved)))
+    return open_trained(folder, saved, model, args.device, args.dtype)
+
+
+# ---------------------------------------------------------------------------------------------
+# A training's folder, and the flags that it resumes with.
+
+WRITTEN = ("run.pt",)  # by a training
+NOT_STORED = {"resume", "out", "device", "given"}  # every other flag is part of the run
+
+
+def in_the_way(folder: Path) -> list[str]:
+    """The files that a new training in this folder would overwrite."""
+    return [name for name in WRITTEN if os.path.lexists(folder / name)]
+
+
+def folders_for(args: argparse.Namespace, name: str) -> Iterator[Path]:
+    """Where a training may go: --out, the run to resume, or out/NAME, out/NAME-2 and so on."""
+    if args.resume:
+        folder = Path(args.out) if args.out else latest_run(certain=True)
+        if folder is None or not os.path.exists(folder / "run.pt"):
+            raise InputError(f"--resume: no run trained from scratch in {args.out or OUT}")
+        yield folder
+    elif args.out:
+        found = in_the_way(Path(args.out))
+        if "run.pt" in found:
+            raise InputError(f"{args.out} holds a run; add --resume, or choose another --out")
+        yield Path(args.out)
+    else:
+        folders = (OUT / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
+        yield from (folder for folder in folders if not in_the_way(folder))
+
+
+@contextmanager
+def claimed(args: argparse.Namespace, name: str) -> Iterator[Path]:
+    """The folder for a training, locked against every other until it ends."""
+    for folder in folders_for(args, name):
+        check_writable(folder / "run.pt")
+        lock = FileLock(folder / ".training.lock")
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            continue
+        try:
+            if args.resume or not in_the_way(folder):  # another may have just finished
+                sweep(folder, seconds=0)
+                yield folder
+                return
+        finally:
+            lock.release()
+            with suppress(OSError):
+                Path(lock.lock_file).unlink(missing_ok=True)
+                folder.rmdir()  # only if nothing was saved
+    raise InputError(f"another training is using {folder}; choose another --out")
+
+
+def stored_flags(args: argparse.Namespace) -> str:
+    """As JSON. A value such as a path becomes a string, which its flag's type reads again."""
+    flags = {name: value for name, value in vars(args).items() if name not in NOT_STORED}
+    return json.dumps(flags, default=str)
+
+
+def resumed_flags(parser: Parser, argv: list[str], saved: dict[str, Any]) -> argparse.Namespace:
+    """The run's own flags. Only --steps, and --data if the corpus has moved, can be changed."""
+    if not saved["training"]:
+        raise InputError("--resume: this run was fitted on a frozen model, in one go")
+    known = vars(parser.parse_args([]))
+    for name, value in json.loads(saved["training"]["flags"]).items():
+        if name in known:
+            parser.set_defaults(**{name: value})
+        elif value:
+            raise InputError(f"--resume: the run has {as_flag(name)}, which this script lacks")
+    args = parser.parse_args([])
+    for name, value in sorted(vars(parser.parse_args(argv)).items()):
+        if name in (*NOT_STORED, "steps", "data"):
+            setattr(args, name, value)
+        elif value != (kept := getattr(args, name)):
+            say(f"warning: --resume does not use {as_flag(name)}; the run has {kept}")
+    if args.data and not os.path.exists(args.data):
+        raise InputError(f"--resume: {args.data} is gone; if it has moved, give --data")
+    return args
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_corpus(saved: dict[str, Any], data: str | None, identity: str) -> None:
+    """A run resumes on the tokens that it began with, or its held-out text would not be new."""
+    training = saved["training"]
+    began_with = json.loads(training["flags"])["data"]
+    if saved["format"] < 4:
+        say(
+            "warning: this older run held out other text than today's reading and split of its "
+            "corpus do, so its validation figures will flatter it"
+        )
+    elif identity != training["corpus"] and data == began_with:
+        raise InputError(f"--resume: {corpus_path(data)} has changed since the run was trained")
+    elif identity != training["corpus"]:
+        raise InputError(f"--resume: {data} is another corpus than {corpus_path(began_with)}")

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from corpus import read_corpus
 from costs import learned
 from disk import DATA
 from nanorudder.models.loading import load_run
 from nanorudder.training.first_use import make_run
-from train import read_corpus
 
 ROOT = Path(__file__).parent.parent
 TOY = ["--layers", "1", "--width", "32", "--context", "16", "--vocab", "300", "--batch", "4"]

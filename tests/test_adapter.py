@@ -9,11 +9,11 @@ import torch
 from conftest import save_random, save_tokenizer
 
 from console import InputError
+from corpus import read_corpus
 from disk import DATA
 from nanorudder import Cost, logits_processor
 from nanorudder.limits.automaton import Bans
 from nanorudder.models.adapter import Adapter, BorrowedPrefixes, load_adapter
-from train import read_corpus
 from wm import WorldModel
 
 transformers = pytest.importorskip("transformers")

@@ -12,13 +12,13 @@ from conftest import ROOT, TINY_FIT, save_random, save_tokenizer, trained
 
 import plan
 from console import InputError
+from corpus import read_corpus
 from disk import DATA
 from nanorudder import Cost, Planner, generate, learned, logits_processor, open_run, stream
 from nanorudder.limits.spelling import Spelled
 from nanorudder.models.adapter import Adapter
 from nanorudder.models.tokenizer import PretrainedTokenizer
 from plan import MODES
-from train import read_corpus
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")

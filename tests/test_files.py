@@ -8,13 +8,13 @@ import pytest
 
 from bpe import BPE
 from console import InputError
+from corpus import read_corpus
 from disk import load_file, read_examples, replacing, save_file
 from nanorudder import open_run
 from nanorudder.files.corpora import open_corpus
 from nanorudder.files.old_formats import WORDS
 from nanorudder.files.prompts import read_prompts
 from nanorudder.training.first_use import make_run
-from train import read_corpus
 
 
 def test_a_cached_corpus_names_the_files_that_it_skipped(capsys):
@@ -29,15 +29,15 @@ def test_a_cached_corpus_names_the_files_that_it_skipped(capsys):
     assert "from 1 files; skipped 0 empty documents and 2 files" in said
 
 
-def test_a_cached_corpus_is_only_for_its_own_reader_words_and_merges_and_may_be_damaged():
+def test_a_cached_corpus_is_only_for_its_own_words_and_merges_and_may_be_damaged():
     path = Path("a.txt")
     path.write_text("कमी कमी<|endoftext|>कमी कमी", encoding="utf-8")
     first = open_corpus(path, 300)
     [cached] = Path("out/corpora").iterdir()
     merges, words = first.tokenizer.merges, first.tokenizer.words.pattern
-    others = [(BPE(merges, WORDS), 3), (BPE(merges, words), 2), (BPE(merges[:1], words), 3)]
-    identities = {open_corpus(path, 300, *other).identity for other in others}
-    assert len(identities - {first.identity}) == 3
+    others = [BPE(merges, WORDS), BPE(merges[:1], words)]
+    identities = {open_corpus(path, 300, other).identity for other in others}
+    assert len(identities - {first.identity}) == 2
     cached.unlink()
     cached.write_text("damaged")
     assert open_corpus(path, 300).identity == first.identity

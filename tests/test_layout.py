@@ -16,7 +16,8 @@ import costs
 import plan
 
 # Each may import only those before it.
-FLAT = ["wm", "bpe", "console", "disk", "runs", "train", "costs", "nce_train", "plan"]
+FLAT = ["wm", "bpe", "console", "disk", "corpus", "runs", "report"]
+FLAT += ["train", "costs", "nce_train", "plan"]
 ROOMS = ["files", "speed", "research", "models", "limits", "training", "writing", "cli", "bench"]
 # Runs each script's `main` in one process, where the package is hidden even if it is installed.
 DRIVER = """
@@ -58,7 +59,8 @@ def test_the_flat_files_import_only_torch_those_before_them_and_the_package_once
         package = [function for module, function in found if module.startswith("nanorudder")]
         assert package == ([] if name in FLAT[: FLAT.index("train")] else ["main"]), name
         others = {module.split(".")[0] for module, _ in found} - sys.stdlib_module_names
-        assert others <= {"torch", "numpy", "nanorudder", *FLAT[:place]}, name
+        # filelock is installed with torch.
+        assert others <= {"torch", "filelock", "numpy", "nanorudder", *FLAT[:place]}, name
 
 
 def test_each_room_imports_only_those_before_it_and_no_module_imports_itself_in_a_circle():

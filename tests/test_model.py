@@ -10,7 +10,8 @@ from nanorudder.speed import cache
 from nanorudder.speed import packing as fast
 from nanorudder.speed.cache import CachedPrefixes
 from nanorudder.speed.compiling import compile_blocks
-from train import fit_linear_part, prediction_loss
+from nanorudder.training.frozen import fit_linear_part
+from train import prediction_loss
 from wm import (
     Config,
     Encoder,

@@ -28,15 +28,15 @@ def sigreg_and_gradient(rows):
 
 
 def in_each_process():
-    steps, found = train.Training.steps, {}
+    run, found = train.Training.run, {}
 
     def watched(training):
-        yield from steps(training)
+        run(training)
         found["weights"] = training.model.state_dict()
         found["windows"] = training.batch_at(1)[0]
         found["sigreg"] = sigreg_and_gradient(slice(parallel.rank(), None, 2))
 
-    train.Training.steps = watched
+    train.Training.run = watched
     train.main()
     torch.save(found, f"rank{parallel.rank()}.pt")
 

@@ -94,7 +94,7 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch, refusal):
 def test_a_predictor_that_is_worse_than_copying_gets_a_warning(monkeypatch, capsys):
     save_random()
     save_tokenizer()
-    monkeypatch.setattr(train, "RATE", 1)
+    monkeypatch.setattr("nanorudder.training.frozen.RATE", 1)
     trained("--model", "model", "--states", 1000, "--steps", 10)
     assert "does not beat copying" in capsys.readouterr().err
 

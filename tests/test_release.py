@@ -1,5 +1,6 @@
 """Files of each stored format, which the code of its time makes here."""
 
+import argparse
 import json
 import shutil
 import subprocess
@@ -8,42 +9,64 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TOY, trained
+from conftest import ROOT, TOY, same_weights, trained
+from torch.nn.utils import parameters_to_vector
 
 import plan
+import runs
+import train
+from console import InputError
 from nanorudder import Planner, generate, learned, open_run
+from nanorudder.files.old_formats import load_saved
+from nanorudder.training import command
+from nanorudder.training.scratch import FullTraining
 from nanorudder.writing.samples import residual_energy
 from nce_train import open_residual
 
 pytestmark = pytest.mark.slow
 HINDI = "कमी किताबें"
-FORMATS = {"8acc4a3": 1, "1c1f834": 2}
-MAKE = """
+FORMATS = {"8acc4a3": 1, "1c1f834": 2, "70668f2": 3}
+NAMES = """
 import json, shutil, sys, nce_train, train  # in the second release, this sets up the old names
 from continuation import generate
 from costs import learned, open_head
+from nce_train import save_file
 from plan import Planner
 from resampling import load_residual, residual_energy
 from text import DATA
+from train import open_run, train as make_run
 
+energy_of = lambda run, text: residual_energy(run, load_residual(run), text)
+"""
+NAMES_IN_FORMAT_3 = """
+import json, shutil, sys, nce_train
+from costs import open_head
+from nanorudder import Planner, generate, learned, open_run
+from nanorudder.training.first_use import make_run
+from nanorudder.writing.samples import residual_energy
+from runs import DATA, save_file
+
+energy_of = lambda run, text: residual_energy(nce_train.open_residual(run), text)
+"""
+MAKE = """
 flags = [*sys.argv[1:], "--context", "48", "--sigreg-z", "--data", "corpus", "--steps", "12"]
 flags += ["--dtype", "float32"]
-run = train.open_run(train.train([*flags, "--out", "run"]))
-train.train([*flags, "--out", "variant", "--level2", "mean", "--zeta", "4", "--rudder"])
+run = open_run(make_run([*flags, "--out", "run"]))
+make_run([*flags, "--out", "variant", "--level2", "mean", "--zeta", "4", "--rudder"])
 shutil.copy(open_head(run, "music")[1]["path"], "head.pt")
 saved, _ = nce_train.train_real(run, DATA / "sample" / "code.jsonl", 20, steps=5)
-nce_train.save_file(run.folder / "residual.pt", "residual energy", saved)
+save_file(run.folder / "residual.pt", "residual energy", saved)
 [text] = generate(Planner(run, mode="free"), ["We"], 12, ignore_eos=True)
 closeness = learned(run, "head.pt").closeness(run.model.state(run.read("A song.")))
-found = [text.token_ids, closeness.tolist(), residual_energy(run, load_residual(run), text)]
+found = [text.token_ids, closeness.tolist(), energy_of(run, text)]
 shutil.copytree("run", "longer")
-train.train(["--resume", "--steps", "16", "--out", "longer"])
+make_run(["--resume", "--steps", "16", "--out", "longer"])
 plain = [flag for flag in flags if flag != "--sigreg-z"]
-train.train([*plain, "--out", "staged", "--wm", "0", "--afterwards"])
+make_run([*plain, "--out", "staged", "--wm", "0", "--afterwards"])
 shutil.copytree("staged", "staged-longer")
-train.train(["--resume", "--steps", "13", "--out", "staged-longer"])
+make_run(["--resume", "--steps", "13", "--out", "staged-longer"])
 found.append(run.tokenizer.encode("कमी किताबें"))
-variant = train.open_run("variant")
+variant = open_run("variant")
 found.append(variant.model.logits(variant.read("A song.")).flatten().tolist())
 print(json.dumps(found))
 """
@@ -56,7 +79,8 @@ def made(request, tmp_path_factory):
     if archive.returncode:
         pytest.skip("needs the repository's history")
     subprocess.run(["tar", "-x"], cwd=code, input=archive.stdout, check=True)
-    (code / "make.py").write_text(MAKE, encoding="utf-8")
+    names = NAMES if FORMATS[request.param] < 3 else NAMES_IN_FORMAT_3
+    (code / "make.py").write_text(names + MAKE, encoding="utf-8")
     (home / "corpus/.hidden").mkdir(parents=True)  # each of these is read differently today
     prose = (ROOT / "data/sample/home.jsonl").read_text()[:9000].replace(". ", ".\n\n")
     prose += f"<|endoftext|>{HINDI} " * 30
@@ -89,17 +113,51 @@ def test_its_run_head_and_residual_energy_give_the_same_numbers(stored, call):
 
 
 @pytest.mark.parametrize("cache", ["kept", "gone"])
-def test_its_run_resumes_on_the_corpus_as_it_read_it(stored, made, cache):
+def test_its_run_resumes_on_todays_reading_and_says_so_once(stored, cache, capsys):
     if cache == "gone":
         shutil.rmtree("out/corpora")
     before = open_run("run")
     trained("--resume", "--steps", 14, "--out", "run")
     ours, theirs = trained("--resume", "--steps", 16, "--out", "run"), open_run("longer")
+    assert capsys.readouterr().err.count("will flatter it") == 1
     assert ours.tokenizer.encode(HINDI) == before.tokenizer.encode(HINDI) == stored[3]
-    assert ours.report["perplexity"] == pytest.approx(theirs.report["perplexity"], rel=0.05)
-    if made[2] > 1:  # format 1 had another loss
-        for a, b in zip(ours.model.parameters(), theirs.model.parameters(), strict=True):
-            torch.testing.assert_close(a, b, atol=1e-4, rtol=0)
+    assert distance(ours.model.encoder, theirs.model.encoder) < distance(
+        before.model.encoder, theirs.model.encoder
+    )
+
+
+def distance(a, b):
+    return (parameters_to_vector(a.parameters()) - parameters_to_vector(b.parameters())).norm()
+
+
+def test_its_weights_average_and_optimisers_are_restored_whole(stored):
+    old = torch.load("run/run.pt")["training"]
+    saved = load_saved(Path("run"))
+    training = FullTraining(runs.resumed_flags(command.flags(), [], saved), Path("run"), saved)
+    assert (training.step, training.args.steps, training.args.sigreg_z) == (12, 12, True)
+    for model, weights in ((training.model, old["weights"]), (training.average, old["average"])):
+        assert all(torch.equal(weights[name], w) for name, w in model.named_parameters())
+    for optimizer, kept in zip(training.optimizers, old["optimizers"], strict=True):
+        torch.testing.assert_close(optimizer.state_dict()["state"], kept["state"], atol=0, rtol=0)
+
+
+def test_its_corpus_may_have_changed(stored, capsys):
+    Path("corpus/new.txt").write_text("One more document.")
+    trained("--resume", "--steps", 13, "--out", "run")
+    assert "will flatter it" in capsys.readouterr().err
+
+
+def test_the_scripts_alone_open_and_resume_format_3_and_keep_its_log(stored, made):
+    args = argparse.Namespace(run="run", model=None, device="cpu", dtype="auto")
+    if made[2] < 3:
+        with pytest.raises(InputError, match="needs the nanorudder package"):
+            runs.open_plain_run(args)
+        return
+    assert same_weights(runs.open_plain_run(args).model, open_run("run").model)
+    log = Path("run/log.csv").read_text()
+    train.train_plain(["--resume", "--steps", "13", "--out", "run"])
+    assert runs.open_plain_run(args).report["step"] == 13
+    assert Path("run/log-to-step-12.csv").read_text() == log
 
 
 def test_its_predictor_is_still_right_after_a_resume_whatever_map_to_z_it_learned(stored, made):
@@ -115,12 +173,11 @@ def test_its_predictor_is_still_right_after_a_resume_whatever_map_to_z_it_learne
     assert report["agreement_1"] > 0.5  # the token head reads an imagined state as the real one
 
 
-def test_its_second_stage_resumes(stored, made):
+def test_its_second_stage_resumes(stored):
+    before = open_run("staged")
     ours, theirs = trained("--resume", "--steps", 13, "--out", "staged"), open_run("staged-longer")
-    for a, b in zip(
-        ours.model.encoder.parameters(), theirs.model.encoder.parameters(), strict=True
-    ):
-        torch.testing.assert_close(a, b, atol=1e-4, rtol=0)
+    moved = distance(before.model.encoder, theirs.model.encoder)
+    assert distance(ours.model.encoder, theirs.model.encoder) < moved
     assert ours.imagines and ours.report["prediction_cosine"] > ours.report["copy_cosine"]
 
 

@@ -11,7 +11,8 @@ import sys
 import pytest
 from conftest import ROOT, TOY, script
 
-SCRIPTS = {"wm", "train", "costs", "plan", "nce_train", "bpe", "console", "disk", "runs", "bench"}
+SCRIPTS = {"wm", "train", "costs", "plan", "nce_train", "bpe", "bench"}
+SCRIPTS |= {"console", "disk", "corpus", "runs", "report"}
 FOLDERS = {"nanorudder", "bin", "__pycache__"}
 
 

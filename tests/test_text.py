@@ -15,9 +15,9 @@ from conftest import ROOT
 
 from bpe import BPE, learn_merges, word_pattern
 from console import InputError
+from corpus import read_corpus
 from disk import DATA, read_examples
 from nanorudder.files.prompts import read_prompts
-from train import read_corpus
 
 WORDS = word_pattern()
 CLEAN = "The café is open.\nA second line.\n---\nNot this one.\n"

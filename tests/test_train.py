@@ -1,12 +1,17 @@
 import csv
+import os
 import shutil
 import signal
+import subprocess
+import sys
+import uuid
 from pathlib import Path
 
 import pytest
 import torch
 from conftest import ROOT, TOY, same_weights, toy, trained
 
+import corpus as corpora
 import disk
 import nce_train
 import runs
@@ -14,10 +19,10 @@ import train
 from console import InputError
 from nanorudder import open_run
 from nanorudder.models.loading import load_run
-from nanorudder.training import folders
+from nanorudder.training import command
 from nanorudder.training.first_use import make_run
-from nanorudder.training.setup import FullSetup
-from train import bigram_perplexity
+from report import bigram_perplexity
+from wm import Predictor
 
 
 def test_the_predictor_beats_copying_on_held_out_text(run):
@@ -65,18 +70,18 @@ def test_a_finished_run_is_never_overwritten(corpus):
 
 
 def test_with_no_run_the_default_one_is_trained_first(corpus, monkeypatch, capsys):
-    parse = train.parse
+    parse = command.parse
     small = [*TOY, "--data", str(corpus), "--steps", "2"]
-    monkeypatch.setattr(train, "parse", lambda argv, setup: parse(argv + small, setup))
+    monkeypatch.setattr(command, "parse", lambda argv: parse(argv + small))
     assert open_run().folder == Path("out/wm1-sz1")
     assert "training the default one first" in capsys.readouterr().err
 
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(corpus, monkeypatch):
     good = toy(corpus, "--steps", 2)
-    loss = train.joint_loss
-    monkeypatch.setattr(train, "joint_loss", lambda *a: {"loss": loss(*a)["kl"] * torch.nan})
-    with pytest.raises(InputError, match="not finite"):
+    loss = train.Training.joint_loss
+    monkeypatch.setattr(train.Training, "joint_loss", lambda *a: {"kl": loss(*a)["kl"] * torch.nan})
+    with pytest.raises(InputError, match="not finite at step 3"):
         make_run(["--resume", "--steps", "4"])
     assert same_weights(good.model, load_run(good.folder).model)
 
@@ -118,8 +123,8 @@ def test_an_interrupted_run_is_usable_and_resumes_to_the_same_end(
 
 
 def test_a_corpus_is_tokenised_once_and_again_when_it_changes(corpus, monkeypatch):
-    learned, learn = [], train.learn_merges
-    monkeypatch.setattr(train, "learn_merges", lambda *a: learned.append(1) or learn(*a))
+    learned, learn = [], corpora.learn_merges
+    monkeypatch.setattr(corpora, "learn_merges", lambda *a: learned.append(1) or learn(*a))
     first = toy(corpus, "--steps", 1)
     toy(corpus, "--steps", 1)
     assert len(learned) == 1
@@ -131,7 +136,7 @@ def test_a_corpus_is_tokenised_once_and_again_when_it_changes(corpus, monkeypatc
 
 
 def test_input_past_a_size_limit_is_refused(corpus, monkeypatch, refusal):
-    monkeypatch.setattr(train, "CORPUS_LIMIT", 5000)
+    monkeypatch.setattr(corpora, "CORPUS_LIMIT", 5000)
     assert "6,000 bytes; the limit is 5,000" in refusal(train, "--data", corpus)
     with pytest.raises(InputError, match=r"football\.jsonl has .* the limit is"):
         monkeypatch.setattr(disk, "SENTENCES_LIMIT", 5000)
@@ -159,8 +164,8 @@ def test_bad_input_gets_one_line(refusal):
 
 
 def test_trainings_started_together_take_different_folders(corpus):
-    args = train.parse([], FullSetup())
-    with folders.claimed(args) as first, folders.claimed(args) as second:
+    args = train.flags().parse_args([])
+    with runs.claimed(args, "wm1") as first, runs.claimed(args, "wm1") as second:
         assert (first.name, second.name) == ("wm1", "wm1-2")
         with pytest.raises(InputError, match="another training"):
             toy(corpus, "--out", first)
@@ -168,14 +173,15 @@ def test_trainings_started_together_take_different_folders(corpus):
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_the_work(corpus, refusal, monkeypatch):
-    monkeypatch.setattr(train, "start_or_resume", None)
+    monkeypatch.setattr(train.Training, "__init__", None)
     monkeypatch.setattr("nanorudder.cli.common.open_run", None)
     assert "cannot write" in refusal(train, "--data", corpus, "--out", corpus / "run")
     assert "cannot write" in refusal(nce_train, "--data", corpus, "--out", corpus / "energy.pt")
 
 
 def test_a_killed_trainings_partial_file_is_removed(corpus):
-    partial = toy(corpus, "--steps", 1).folder / "run.pt.123.partial"
+    folder = toy(corpus, "--steps", 1).folder
+    partial = folder / f"{uuid.uuid4().hex}.partial"
     partial.write_text("half")
     trained("--resume", "--steps", 2)
     assert not partial.exists()
@@ -237,3 +243,83 @@ def test_a_failed_write_names_its_path(corpus, refusal, monkeypatch):
 
     monkeypatch.setattr("os.fsync", full)
     assert "cannot write out/corpora" in refusal(train, *TOY, "--data", corpus)
+
+
+def logged(folder):
+    return list(csv.DictReader((Path(folder) / "log.csv").read_text().splitlines()))
+
+
+def test_another_corpus_is_called_that(corpus, refusal):
+    toy(corpus, "--steps", 1)
+    Path("other.txt").write_bytes(corpus.read_bytes()[:3000])
+    assert "other.txt is another corpus than" in refusal(train, "--resume", "--data", "other.txt")
+
+
+def test_a_log_that_a_spreadsheet_saved_again_or_holds_open_stops_nothing(
+    corpus, call, monkeypatch
+):
+    log = toy(corpus, "--steps", 2).folder / "log.csv"
+    log.write_text(log.read_text().replace(",", ";").replace(".", ","), encoding="utf-16")
+    replace = Path.replace
+
+    def held_open(source, target):
+        if target.suffix in (".csv", ".png"):
+            raise PermissionError(13, "Access is denied")
+        return replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", held_open)
+        assert "perplexity" in call(train, "--resume", "--steps", 3)
+    call(train, "--resume", "--steps", 4)
+    assert [row["step"] for row in logged(log.parent)] == ["1", "2", "3", "4"]
+
+
+def test_sigregs_weight_does_not_grow_with_the_batch_or_the_context(corpus):
+    small = toy(corpus, "--sigreg-z", "--steps", 1, "--batch", 32, "--context", 32)
+    large = toy(corpus, "--sigreg-z", "--steps", 1, "--batch", 128, "--context", 64)
+    first, second = (float(logged(run.folder)[0]["sigreg"]) for run in (small, large))
+    assert 0.3 * first < second < 1.2 * first
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_copy_runs_its_own_code_and_keeps_and_logs_a_new_flag_and_loss_term(corpus, alone):
+    source = (ROOT / "train.py").read_text()
+    edits = {
+        "    return parser\n": '    add("--decay", type=Path, help="a file with the weight")\n',
+        "        return losses\n": '        losses["decay"] = h.new_tensor('
+        "float(self.args.decay.read_text()))\n",
+        "    main()\n": f"    sys.modules |= {dict.fromkeys(['nanorudder'] * alone)}\n",
+    }
+    for line, before_it in edits.items():
+        assert source.count(line) == 1
+        source = source.replace(line, before_it + line)
+    Path("my_train.py").write_text(source)
+    Path("weight").write_text("0.25")
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    for flags in (
+        [*TOY, "--data", corpus, "--decay", "weight", "--steps=1"],
+        ["--resume", "--steps=2"],
+    ):
+        subprocess.run([sys.executable, "my_train.py", *flags], env=env, check=True)
+    assert [row["decay"] for row in logged("out/wm1")] == ["0.25", "0.25"]
+    assert Path("out/corpora").exists() != alone  # which the package adds
+    with pytest.raises(InputError, match="has --decay, which this script lacks"):
+        trained("--resume", "--steps", 3)
+
+
+def test_a_run_that_does_not_fit_an_edited_model_gets_one_line(corpus, refusal, monkeypatch):
+    folder = toy(corpus, "--steps", 1).folder
+    monkeypatch.setattr("wm.Predictor", lambda width, hidden: Predictor(width, hidden=7))
+    assert "differs in predictor.down.weight" in refusal(train, "--resume", "--steps", 2)
+    with pytest.raises(InputError, match="does not fit the model"):
+        load_run(folder)
+
+
+def test_the_scripts_alone_resume_a_run_of_the_packages_to_the_same_end(corpus):
+    whole = toy(corpus, "--preset", "wm1-sz1", "--steps", 4)
+    cut = toy(corpus, "--preset", "wm1-sz1", "--steps", 2)
+    train.train_plain(["--resume", "--steps", "4"])
+    assert same_weights(whole.model, load_run(cut.folder).model)
+    toy(corpus, "--detach", "--steps", 1)
+    with pytest.raises(InputError, match="--detach"):
+        train.train_plain(["--resume", "--steps", "2"])

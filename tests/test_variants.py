@@ -17,7 +17,8 @@ from nanorudder.research.flags import PRESETS
 from nanorudder.research.parts import Level2, Parts, Zeta
 from nanorudder.research.rudder import with_rudder
 from nanorudder.research.subgoals import best_chunk, with_subgoal
-from nanorudder.training.setup import FullSetup
+from nanorudder.training.command import parse
+from nanorudder.training.scratch import FullTraining
 from plan import Planner
 
 PARTS = ["--level2", "mean", "--zeta", 4, "--memory", "--rudder"]
@@ -39,7 +40,7 @@ def task(full):
 
 
 def test_no_preset_is_an_alias(corpus, monkeypatch):
-    monkeypatch.setattr(train, "STATES_A_STEP", 500)
+    monkeypatch.setattr("nanorudder.training.frozen.STATES_A_STEP", 500)
     runs = {name: toy(corpus, "--preset", name, "--steps", 3) for name in PRESETS}
     assert len(runs) == 15
     for (a, first), (b, second) in itertools.combinations(runs.items(), 2):
@@ -51,7 +52,7 @@ def test_no_preset_is_an_alias(corpus, monkeypatch):
 
 @pytest.mark.parametrize("flags", [[*PARTS, "--dino", 1], ["--preset", "wm-sobre-dino"]])
 def test_a_variant_resumes_bit_for_bit(corpus, monkeypatch, flags):
-    monkeypatch.setattr(train, "STATES_A_STEP", 500)
+    monkeypatch.setattr("nanorudder.training.frozen.STATES_A_STEP", 500)
     whole = toy(corpus, *flags, "--steps", 6)
     toy(corpus, *flags, "--steps", 3)
     assert same_weights(whole.model, trained("--resume", "--steps", 6).model)
@@ -59,9 +60,10 @@ def test_a_variant_resumes_bit_for_bit(corpus, monkeypatch, flags):
 
 @pytest.mark.parametrize("flags", [[*PARTS, "--dino", 1], ["--level2", "scaled", "--sigreg-s"]])
 def test_the_loss_reaches_every_weight_of_every_part(corpus, flags):
-    flags = [*TOY, "--sigreg-z", "--data", str(corpus), *map(str, flags), "--steps", "3"]
-    training = train.start_or_resume(train.parse(flags, FullSetup()), None, FullSetup())
-    list(training.steps())  # some layers start at zero, and pass no gradient until they have moved
+    flags = [*TOY, "--sigreg-z", "--data", str(corpus), *map(str, flags)]
+    training = FullTraining(parse(flags)[0], None)
+    for _ in range(3):  # some layers start at zero, and pass no gradient until they have moved
+        training.take_step()
     for name, weight in training.model.named_parameters():
         assert "teacher" in name or name.startswith("state.") or weight.grad.any(), name
 

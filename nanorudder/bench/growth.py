@@ -9,13 +9,13 @@ from functools import partial
 import torch
 
 from bpe import BPE, learn_merges, word_pattern
+from corpus import read_corpus
 from costs import painted
 from disk import DATA
 from nanorudder.bench.figures import Record, markdown
 from nanorudder.writing.generate import generate
 from plan import Planner
 from runs import Run
-from train import read_corpus
 
 
 def growth(run: Run, args: argparse.Namespace) -> tuple[str, Record]:

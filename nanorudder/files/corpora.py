@@ -9,20 +9,17 @@ from typing import Any
 
 import console
 import disk
-import train
 from bpe import BPE, word_pattern
 from console import say
-from nanorudder.files import old_formats
+from corpus import Corpus, corpus_files, read_corpus, tokenised
 from runs import OUT
 
 
-def open_corpus(
-    path: Path, vocab: int, tokenizer: BPE | None = None, reader: int = disk.FORMAT
-) -> train.Corpus:
-    """A resumed run gives its own tokenizer, and the format in which it first read the corpus."""
+def open_corpus(path: Path, vocab: int, tokenizer: BPE | None = None) -> Corpus:
+    """A resumed run gives its own tokenizer."""
     words = tokenizer.words.pattern if tokenizer else word_pattern()
-    contents = hashlib.sha256(f"{reader} {words}".encode())
-    for file in old_formats.first_files(path) if reader == 1 else train.corpus_files(path)[0]:
+    contents = hashlib.sha256(f"{disk.FORMAT} {words}".encode())
+    for file in corpus_files(path)[0]:
         contents.update(f"{file.suffix} {file.stat().st_size} ".encode() + file.read_bytes())
     cached = OUT / "corpora" / f"{contents.hexdigest()[:16]}-{vocab}.pt"
     # A run's own merges may not be those that these files give, so other runs must not find them.
@@ -30,17 +27,19 @@ def open_corpus(
         cached = cached.with_stem(f"{cached.stem}-{disk.digest(tokenizer.merges)}")
     report: list[str] = []
 
+    def tell(line: str) -> None:
+        report.append(line)
+        say(line)
+
     def make() -> dict[str, Any]:
-        documents = old_formats.read_corpus(path, reader, report.append)
-        say("\n".join([*report, f"{path}: tokenising"]))
-        corpus = train.tokenised(documents, vocab, tokenizer)
+        corpus = tokenised(read_corpus(path, tell), vocab, tokenizer)
         found = {"merges": corpus.tokenizer.merges, "stream": corpus.stream}
         return found | {"identity": corpus.identity, "report": report}
 
     saved = disk.cached_file(cached, "corpus", make, mmap=True)
     if saved["report"] != report:
         say("\n".join([f"{path} was read and tokenised earlier", *saved["report"]]))
-    return train.Corpus(BPE(saved["merges"], words), saved["stream"], saved["identity"])
+    return Corpus(BPE(saved["merges"], words), saved["stream"], saved["identity"])
 
 
 def merges_in(cached: Path) -> list | None:

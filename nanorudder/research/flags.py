@@ -42,13 +42,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--dino", type=number(float), default=0, metavar="WEIGHT", help="self-distillation")
 
 
-def chosen_parts(args: argparse.Namespace) -> dict[str, Any]:
-    """The parts that the flags ask for. A combination that would do nothing is refused."""
-    parts = {f.name: getattr(args, f.name) for f in fields(Parts) if getattr(args, f.name)}
+def parts_in(args: argparse.Namespace) -> dict[str, Any]:
+    """The parts that the flags ask for."""
+    return {f.name: getattr(args, f.name) for f in fields(Parts) if getattr(args, f.name)}
+
+
+def check(args: argparse.Namespace) -> None:
+    """A combination that would do nothing is refused."""
     needs_world_model = args.level2 or args.zeta or args.memory or args.detach
     faults = {
         "the research variants train from scratch, not with --model": args.model
-        and (parts or args.preset or args.detach or args.afterwards),
+        and (parts_in(args) or args.preset or args.detach or args.afterwards),
         "--level2, --zeta, --memory and --detach need --wm above 0": needs_world_model
         and not args.wm,
         "--afterwards needs --wm 0": args.afterwards and args.wm,
@@ -59,16 +63,12 @@ def chosen_parts(args: argparse.Namespace) -> dict[str, Any]:
     }
     for message in (message for message, found in faults.items() if found):
         raise InputError(message)
-    return parts
 
 
 def parse(parser: Parser, argv: list[str]) -> argparse.Namespace:
-    add_flags(parser)
-    own = parser.parse(argv)
-    args = parser.parse([*PRESETS.get(own.preset, "").split(), *argv])  # later flags win
-    args.given = own.given
-    args.name = args.preset
-    args.parts = {} if args.resume else chosen_parts(args)
-    if args.detach:
-        args.share = 0
+    """With a preset's flags before the others, so that those win."""
+    preset = PRESETS.get(parser.parse_args(argv).preset, "")
+    args = parser.parse([*preset.split(), *argv])
+    if not args.resume:
+        check(args)
     return args

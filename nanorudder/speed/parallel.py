@@ -38,7 +38,7 @@ def group(device: str) -> Iterator[None]:
         if here > (gpus := torch.cuda.device_count()):
             raise InputError(f"{here} processes need a GPU each, and there are {gpus}")
         torch.cuda.set_device(torch.device(device).index or int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if kind == "cuda" else "gloo")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo")
     try:
         yield
         dist.barrier()  # the others wait while the first one saves
@@ -71,6 +71,11 @@ def mean_across(x: Tensor) -> Tensor:
     if joined():
         dist.all_reduce(total)
     return total / processes()
+
+
+def in_any_process(happened: bool) -> bool:
+    """The processes agree on this through the CPU, so none of them waits for its GPU."""
+    return bool(mean_across(torch.tensor(float(happened))))
 
 
 def gathered(x: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""What is added to train.py: locked folders, curves, and a pretrained model's fit."""
+"""What is added to train.py: torchrun, the variants, curves, and a pretrained model's fit."""

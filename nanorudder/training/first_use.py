@@ -4,17 +4,16 @@ from pathlib import Path
 
 import console
 import runs
-import train
 from console import say
 from nanorudder.models.loading import load_run
+from nanorudder.training.command import train_run
 from nanorudder.training.folders import fitted_run
-from nanorudder.training.setup import FullSetup
 from runs import Run
 
 
 def make_run(flags: list[str]) -> Path:
     """Do what `python train.py` does with these flags. Gives the run's folder."""
-    return train.train(flags, FullSetup())[0]
+    return train_run(flags, show=False)
 
 
 def open_run(
@@ -22,7 +21,7 @@ def open_run(
 ) -> Run:
     """The run in folder `run`, or of pretrained `model`, or the latest; made first if need be."""
     console.number_format(dtype, device)  # refuses an unknown one
-    folder = Path(run) if run else fitted_run(str(model)) if model else runs.latest_run()
+    folder = fitted_run(str(model)) if model and not run else runs.chosen_run(run)
     if folder is None and model:
         say(f"first use of {model}: this takes a few minutes, once")
         halves = ["--dtype", dtype] if dtype == "bfloat16" else []  # it may not fit otherwise
@@ -30,6 +29,4 @@ def open_run(
     elif folder is None:
         say("no run yet: training the default one first (train.py --wm 1 --sigreg-z)")
         folder = make_run(["--wm", "1", "--sigreg-z", "--device", str(device)])
-    elif not (run or model):
-        say(f"using the latest run, {folder}")
     return load_run(folder, device, dtype)

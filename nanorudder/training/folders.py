@@ -1,20 +1,17 @@
-"""A pretrained model's run folder, and the lock that keeps two trainings out of one folder."""
+"""A pretrained model's run folder, and a training's folder under torchrun."""
 
 import argparse
 import glob
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout  # which comes with torch
-
 import disk
-from console import InputError
+import runs
 from nanorudder.models.hub import fingerprint
 from nanorudder.speed.parallel import rank
 from runs import OUT
-from train import folders_for
 
 
 def model_folder(name: str) -> Path:
@@ -44,26 +41,10 @@ def fitted_run(name: str) -> Path | None:
 
 
 @contextmanager
-def claimed(args: argparse.Namespace) -> Iterator[Path]:
-    """The folder for a training, locked against every other until it ends."""
-    if rank() > 0:  # under torchrun only the first process writes
-        yield next(folders_for(args)) if args.resume else OUT
-        return
-    for folder in folders_for(args):
-        disk.check_writable(folder / "run.pt")
-        lock = FileLock(folder / ".lock")
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            continue
-        try:
-            if args.resume or not (folder / "run.pt").exists():  # another may have just finished
-                disk.sweep(folder, seconds=0)
-                yield folder
-                return
-        finally:
-            lock.release()
-            with suppress(OSError):
-                (folder / ".lock").unlink(missing_ok=True)
-                folder.rmdir()  # only if nothing was saved
-    raise InputError(f"another training is using {folder}; choose another --out")
+def claimed(args: argparse.Namespace, name: str) -> Iterator[Path]:
+    """Under torchrun only the first process writes, so only it takes the lock."""
+    if rank() > 0:
+        yield next(runs.folders_for(args, name)) if args.resume else OUT
+    else:
+        with runs.claimed(args, name) as folder:
+            yield folder

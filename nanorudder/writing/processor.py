@@ -16,13 +16,14 @@ from torch import Tensor
 import console
 import plan
 from console import InputError, several
+from corpus import read_corpus, spread_windows, token_stream
 from costs import Cost, learned
 from disk import DATA
 from nanorudder.models.adapter import Adapter, BorrowedPrefixes
 from nanorudder.models.tokenizer import BorrowedTokenizer
 from plan import GAMMA, MIN_P, NEVER, RECENT, Planner
 from runs import Run
-from train import read_corpus, spread_windows, take_background, token_stream
+from train import take_background
 from wm import Prefixes, WorldModel, sample
 
 TEXTS, WINDOW = 48, 48  # of ordinary text: so many from the bundled sample, and as many sampled

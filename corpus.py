@@ -1,0 +1,149 @@
+"""A corpus: files, then documents, then one stream of tokens, of which a part is held out.
+
+This is plumbing, which nanoGPT has in its prepare.py scripts. None of it is needed to follow the
+five scripts.
+"""
+
+import hashlib
+import os
+import random
+import re
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import console
+import disk
+from bpe import BPE, Tokenizer, learn_merges, word_pattern
+from console import InputError
+
+Tell = Callable[[str], object]  # gets each line that the user should see
+
+# ---------------------------------------------------------------------------------------------
+# From files to documents.
+
+CORPUS_LIMIT = 2_000_000_000  # bytes
+END_MARKER = re.compile(r" ?<\|endoftext\|> ?")  # which some corpora have between their documents
+
+
+def corpus_path(name: str | None) -> Path:
+    return Path(name or disk.DATA / "sample")
+
+
+def corpus_files(path: Path) -> tuple[list[Path], list[Path]]:
+    """The files to read, and those to skip: hidden, empty, or of another type."""
+    files = [path] if os.path.exists(path) else []
+    skipped: list[Path] = []
+    if os.path.isdir(path):
+        files = []
+        for file in filter(Path.is_file, sorted(path.rglob("*"))):
+            names = file.relative_to(path).parts
+            hidden = any(name.startswith(".") for name in names)
+            known = file.suffix.lower() in (".txt", ".md", *disk.READERS)
+            (files if known and not hidden and file.stat().st_size else skipped).append(file)
+    if not files:
+        kinds = f".txt, .md, {', '.join(disk.READERS)}"
+        raise InputError(f"found no text at {path} ({kinds})")
+    disk.check_size(path, sum(file.stat().st_size for file in files), CORPUS_LIMIT)
+    return files, skipped
+
+
+def texts_in(file: Path) -> Sequence[str]:
+    if file.suffix.lower() in disk.READERS:
+        return disk.read_texts(file, CORPUS_LIMIT)
+    return [disk.tidy(disk.read_text(file, CORPUS_LIMIT))]
+
+
+def may_skip(file: Path, error: InputError) -> bool:
+    """Whether a file that cannot be read was probably never meant as part of its folder's text."""
+    suffix = file.suffix.lower()
+    if suffix == ".jsonl":
+        return isinstance(error, disk.EmptyFile)
+    return isinstance(error, disk.OtherContents)
+
+
+def read_corpus(path: Path, tell: Tell = lambda line: None) -> list[str]:
+    """Documents: a text file is one, so is each record, and a folder holds such files."""
+    files, skipped = corpus_files(path)
+    texts: list[str] = []
+    for file in list(files):
+        try:
+            texts += texts_in(file)
+        except InputError as error:
+            if file == path or not may_skip(file, error):
+                raise
+            tell(f"skipping {error}")
+            files.remove(file)
+            skipped.append(file)
+    parts = (part.strip("\n") for text in texts for part in END_MARKER.split(text))
+    documents = [part for part in parts if part]
+    some = ", ".join(str(file.relative_to(path)) for file in skipped[:3])
+    tell(
+        f"{path}: read {len(documents):,} documents from {len(files):,} files; skipped "
+        f"{texts.count(''):,} empty documents and {len(skipped):,} files"
+        + (f" (such as {some})" if skipped else "")
+    )
+    return documents
+
+
+# ---------------------------------------------------------------------------------------------
+# From documents to tokens.
+
+BPE_BYTES = 5_000_000  # the merges are learned on this much of the corpus
+
+
+@dataclass
+class Corpus:
+    tokenizer: BPE
+    stream: Tensor  # (tokens,) each document follows an end token
+    identity: str  # a digest of the tokens: the same however the files were saved
+
+
+def shuffled(documents: list[str]) -> list[str]:
+    """A fixed random order, since corpora often come sorted by subject."""
+    return random.Random(0).sample(documents, len(documents))
+
+
+def token_stream(documents: list[str], tokenizer: Tokenizer) -> Tensor:
+    tokens = array("i", [] if documents else [tokenizer.eos])
+    for document in console.progress(shuffled(documents), len(documents), "tokenising"):
+        tokens.append(tokenizer.eos)
+        tokens.extend(tokenizer.encode(document))
+    return torch.frombuffer(tokens, dtype=torch.int32)
+
+
+def tokenised(documents: list[str], vocab: int, tokenizer: BPE | None) -> Corpus:
+    """With a resumed run's tokenizer, or else with one that is learned here."""
+    if tokenizer is None:
+        start = "\n".join(shuffled(documents))[:BPE_BYTES].encode()[:BPE_BYTES]
+        merges = learn_merges(start.decode(errors="ignore"), vocab, word_pattern())
+        tokenizer = BPE(merges, word_pattern())
+    stream = token_stream(documents, tokenizer)
+    identity = hashlib.sha256(stream.numpy().tobytes() + repr(tokenizer.merges).encode())
+    return Corpus(tokenizer, stream, identity.hexdigest())
+
+
+# ---------------------------------------------------------------------------------------------
+# From tokens to windows.
+
+HELD_OUT = 0.05  # share of the tokens
+
+
+def split(stream: Tensor, window: int, name: object) -> tuple[Tensor, Tensor]:
+    """Rows of tokens to train on, and rows that are held out. Each has room for a window."""
+    if len(stream) < 2 * window:
+        raise InputError(f"{name} is too small: {len(stream)} tokens, and {2 * window} are needed")
+    held_out = max(int(HELD_OUT * len(stream)), window)
+    return stream[None, :-held_out], stream[None, -held_out:]
+
+
+def spread_windows(tokens: Tensor, window: int, most: int) -> Tensor:
+    """Up to `most` windows (N, window) that do not overlap, from all over a stream or its rows."""
+    windows = torch.atleast_2d(tokens).unfold(1, window, window)
+    rows, in_a_row, _ = windows.shape
+    places = torch.linspace(0, rows * in_a_row - 1, min(most, rows * in_a_row), dtype=torch.float64)
+    return windows[places.long() // in_a_row, places.long() % in_a_row].long()
