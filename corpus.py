@@ -90,6 +90,31 @@ def read_corpus(path: Path, tell: Tell = lambda line: None) -> list[str]:
     return documents
 
 
+def without_copies(documents: list[str], tell: Tell) -> list[str]:
+    """Each document once. A model would know a held-out copy by heart."""
+    distinct = list(dict.fromkeys(documents))
+    if copies := len(documents) - len(distinct):
+        tell(f"left out {copies:,} documents that are copies of others")
+    if (share := repeated_share(distinct)) > 0.1:
+        tell(
+            f"warning: {share:.0%} of the text repeats earlier lines, as an edited copy of a file "
+            "would; the validation figures will flatter the run"
+        )
+    return distinct
+
+
+def repeated_share(documents: list[str]) -> float:
+    """How much of the text is in lines that came before, and are too long to recur by chance."""
+    seen: set[int] = set()
+    repeated = 0
+    for document in documents:
+        for line in document.split("\n"):
+            if len(line.strip()) >= 30:
+                repeated += len(line) * (hash(line) in seen)
+                seen.add(hash(line))
+    return repeated / max(1, sum(map(len, documents)))
+
+
 # ---------------------------------------------------------------------------------------------
 # From documents to tokens.
 
@@ -116,8 +141,9 @@ def token_stream(documents: list[str], tokenizer: Tokenizer) -> Tensor:
     return torch.frombuffer(tokens, dtype=torch.int32)
 
 
-def tokenised(documents: list[str], vocab: int, tokenizer: BPE | None) -> Corpus:
+def tokenised(documents: list[str], vocab: int, tokenizer: BPE | None, tell: Tell) -> Corpus:
     """With a resumed run's tokenizer, or else with one that is learned here."""
+    documents = without_copies(documents, tell)
     if tokenizer is None:
         start = "\n".join(shuffled(documents))[:BPE_BYTES].encode()[:BPE_BYTES]
         merges = learn_merges(start.decode(errors="ignore"), vocab, word_pattern())

@@ -171,7 +171,7 @@ class Training:
 
     def open_corpus(self, tokenizer: BPE | None) -> Corpus:
         documents = read_corpus(corpus_path(self.args.data), say)
-        return tokenised(documents, self.args.vocab, tokenizer)
+        return tokenised(documents, self.args.vocab, tokenizer, say)
 
     def new_model(self, config: Config) -> WorldModel:
         return WorldModel(Encoder(config))

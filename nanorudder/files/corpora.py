@@ -32,7 +32,7 @@ def open_corpus(path: Path, vocab: int, tokenizer: BPE | None = None) -> Corpus:
         say(line)
 
     def make() -> dict[str, Any]:
-        corpus = tokenised(read_corpus(path, tell), vocab, tokenizer)
+        corpus = tokenised(read_corpus(path, tell), vocab, tokenizer, tell)
         found = {"merges": corpus.tokenizer.merges, "stream": corpus.stream}
         return found | {"identity": corpus.identity, "report": report}
 

@@ -134,7 +134,7 @@ def gather_states(
         12 * args.states * model.config.width, f"--states {args.states}", args.device
     )
     path = corpus.corpus_path(args.data)
-    documents = corpus.read_corpus(path, say)
+    documents = corpus.without_copies(corpus.read_corpus(path, say), say)
     stream = corpus.token_stream(documents, tokenizer)
     corpus.split(stream, window, path)  # refuses a corpus that is too small
     read = corpus.spread_windows(stream, window, count if args.data else count // 3).to(args.device)
