@@ -157,14 +157,22 @@ def tokenised(documents: list[str], vocab: int, tokenizer: BPE | None, tell: Tel
 # From tokens to windows.
 
 HELD_OUT = 0.05  # share of the tokens
+PARTS = 20  # more spread the held-out text more evenly, but cut more documents in two
 
 
 def split(stream: Tensor, window: int, name: object) -> tuple[Tensor, Tensor]:
-    """Rows of tokens to train on, and rows that are held out. Each has room for a window."""
+    """Rows of tokens to train on, and rows that are held out. Each has room for a window.
+
+    The stream is cut into equal parts, and the end of each is held out. So the held-out text comes
+    from all over the corpus, even if that is one long sorted file. No token is copied.
+    """
     if len(stream) < 2 * window:
         raise InputError(f"{name} is too small: {len(stream)} tokens, and {2 * window} are needed")
-    held_out = max(int(HELD_OUT * len(stream)), window)
-    return stream[None, :-held_out], stream[None, -held_out:]
+    windows = max(1, int(HELD_OUT * len(stream)) // window)
+    count = min(PARTS, windows)
+    parts = stream[: len(stream) // count * count].view(count, -1)
+    held_out = windows // count * window
+    return parts[:, :-held_out], parts[:, -held_out:]
 
 
 def spread_windows(tokens: Tensor, window: int, most: int) -> Tensor:

@@ -1,12 +1,14 @@
 """What is read from a folder, and which of it is held out."""
 
+import random
 import shutil
+import string
 from pathlib import Path
 
 import pytest
 import torch
 
-from corpus import read_corpus, tokenised
+from corpus import read_corpus, split, spread_windows, tokenised
 from disk import DATA
 
 
@@ -43,3 +45,25 @@ def test_edited_copies_get_a_warning(notes):
     write(notes / "old", {file.name: file.read_text() + " Draft." for file in notes.iterdir()})
     [line] = tokens_of(notes)[1]
     assert "repeats earlier lines" in line and "flatter" in line
+
+
+def test_each_letter_of_a_sorted_list_of_names_is_mostly_trained_on():
+    rng = random.Random(0)
+    names = sorted("".join(rng.choices(string.ascii_lowercase, k=6)).title() for _ in range(3000))
+    corpus = tokenised(["\n".join(names)], 300, None, print)
+    train, held_out = (
+        corpus.tokenizer.decode(rows.flatten().tolist()) for rows in split(corpus.stream, 65, "")
+    )
+    assert len(set(held_out) & set(string.ascii_uppercase)) > 10
+    for letter in string.ascii_uppercase:
+        assert train.count(letter) > 0.8 * sum(name[0] == letter for name in names)
+
+
+@pytest.mark.parametrize("length", [34, 35, 700, 6801, 13_000, 100_003])
+def test_no_token_is_on_both_sides_and_no_window_crosses_a_gap(length):
+    train, held_out = split(torch.arange(length), 17, "")
+    assert not torch.isin(train, held_out).any()
+    assert train.numel() + held_out.numel() > length - 20
+    assert length < 700 or 0.025 < held_out.numel() / length <= 0.05
+    for rows in (train, held_out):
+        assert (spread_windows(rows, 17, 50).diff() == 1).all()
