@@ -28,6 +28,11 @@ Tell = Callable[[str], object]  # gets each line that the user should see
 
 CORPUS_LIMIT = 2_000_000_000  # bytes
 END_MARKER = re.compile(r" ?<\|endoftext\|> ?")  # which some corpora have between their documents
+PROSE = {".txt", ".md", ".rst", ".tex"}
+CODE = {".c", ".cc", ".cpp", ".cs", ".css", ".cu", ".go", ".h", ".hpp", ".hs", ".java", ".jl"}
+CODE |= {".js", ".jsx", ".kt", ".lua", ".ml", ".php", ".pl", ".py", ".r", ".rb", ".rs", ".scala"}
+CODE |= {".sh", ".sql", ".swift", ".ts", ".tsx", ".zig"}
+INSTALLED = {"node_modules", "site-packages"}  # folders that hold other people's code
 
 
 def corpus_path(name: str | None) -> Path:
@@ -35,18 +40,18 @@ def corpus_path(name: str | None) -> Path:
 
 
 def corpus_files(path: Path) -> tuple[list[Path], list[Path]]:
-    """The files to read, and those to skip: hidden, empty, or of another type."""
+    """The files to read, and those to skip: hidden, installed, empty, or of another type."""
     files = [path] if os.path.exists(path) else []
     skipped: list[Path] = []
     if os.path.isdir(path):
         files = []
         for file in filter(Path.is_file, sorted(path.rglob("*"))):
             names = file.relative_to(path).parts
-            hidden = any(name.startswith(".") for name in names)
-            known = file.suffix.lower() in (".txt", ".md", *disk.READERS)
+            hidden = any(name.startswith(".") or name in INSTALLED for name in names)
+            known = file.suffix.lower() in (*PROSE, *CODE, *disk.READERS)
             (files if known and not hidden and file.stat().st_size else skipped).append(file)
     if not files:
-        kinds = f".txt, .md, {', '.join(disk.READERS)}"
+        kinds = f".txt, .md, {', '.join(disk.READERS)} or source code"
         raise InputError(f"found no text at {path} ({kinds})")
     disk.check_size(path, sum(file.stat().st_size for file in files), CORPUS_LIMIT)
     return files, skipped
@@ -63,7 +68,7 @@ def may_skip(file: Path, error: InputError) -> bool:
     suffix = file.suffix.lower()
     if suffix == ".jsonl":
         return isinstance(error, disk.EmptyFile)
-    return isinstance(error, disk.OtherContents)
+    return isinstance(error, disk.OtherContents) or suffix in (".json", *CODE)
 
 
 def read_corpus(path: Path, tell: Tell = lambda line: None) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from console import InputError
 from corpus import read_corpus, split, spread_windows, tokenised
 from disk import DATA
 
@@ -67,3 +68,24 @@ def test_no_token_is_on_both_sides_and_no_window_crosses_a_gap(length):
     assert length < 700 or 0.025 < held_out.numel() / length <= 0.05
     for rows in (train, held_out):
         assert (spread_windows(rows, 17, 50).diff() == 1).all()
+
+
+def test_a_folder_of_source_code_is_a_corpus():
+    code = {"main.py": "if x:\n\tgo()\n", "src/lib.rs": "fn main() {}"}
+    others = {
+        "tsconfig.json": "{ // a comment\n}",
+        "old.c": "/* café */".encode("latin-1"),
+        "node_modules/left/pad.js": "pad()",
+        "main.pyc": b"\0",
+    }
+    said = []
+    assert read_corpus(write("code", code | others), said.append) == [
+        "if x:\n\tgo()",
+        "fn main() {}",
+    ]
+    assert "old.c is not UTF-8" in said[0] and "and 4 files" in said[-1]
+
+
+def test_prose_that_cannot_be_read_is_refused_and_not_skipped():
+    with pytest.raises(InputError, match=r"b\.txt is not UTF-8"):
+        read_corpus(write("texts", {"a.txt": "one", "b.txt": "café".encode("latin-1")}))
