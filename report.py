@@ -170,3 +170,14 @@ def explain(run: Run) -> str:
     lines.append("variance {state_variance:.2f}: it should stay well above 0")
     text = "\n  ".join(lines).format(**figures, width=run.model.config.width)
     return f"{run.folder}:\n  {text}"
+
+
+def conclusion(run: Run, log: Log) -> str:
+    """Which weights the run writes with, if not its last."""
+    last = log.rows[-1]
+    if run.report["step"] == last["step"]:
+        return ""
+    return (
+        f"the run writes with its best weights, of step {run.report['step']}; by step "
+        f"{last['step']} the validation perplexity had risen to {last['perplexity']:.1f}"
+    )

@@ -164,7 +164,7 @@ class Training:
         ]
         self.step = 0
         self.log = report.Log()
-        self.best: Run | None = None  # the last checkpoint
+        self.best: Run | None = None  # the checkpoint with the lowest validation perplexity
         self.interrupted = False
         if saved:
             self.restore(saved)
@@ -300,11 +300,12 @@ class Training:
     # Checkpoints.
 
     def checkpoint(self) -> None:
-        """Judge the averaged weights on held-out text, and keep them."""
+        """Judge the averaged weights on held-out text, and keep them if they are the best yet."""
         latest = self.as_run(copy.deepcopy(self.average))
         figures = latest.report
         figures["step"] = self.step
-        self.best = latest
+        if self.best is None or figures["perplexity"] <= self.best.report["perplexity"]:
+            self.best = latest
         self.log.add_figures(figures)
         self.save(self.best)
         say(f"  saved; validation perplexity {figures['perplexity']:.1f}")
@@ -333,7 +334,7 @@ class Training:
         return Run(self.folder, model, tokenizer, origin, background, frequency, figures)
 
     def save(self, best: Run) -> None:
-        """run.pt holds the averaged weights, to write with, and the last step's, to resume from."""
+        """run.pt holds the best weights, to write with, and the last step's, to resume from."""
         state = {
             "step": self.step,
             "flags": runs.stored_flags(self.args),
@@ -364,6 +365,7 @@ class Training:
     def print_report(self) -> None:
         if self.best:
             print(report.explain(self.best))
+            print(report.conclusion(self.best, self.log))
 
 
 # ---------------------------------------------------------------------------------------------

@@ -249,6 +249,33 @@ def logged(folder):
     return list(csv.DictReader((Path(folder) / "log.csv").read_text().splitlines()))
 
 
+@pytest.fixture
+def overfitting(corpus, monkeypatch):
+    """Flags with which a model soon learns a short text by heart."""
+    monkeypatch.setattr(train, "SAVE_EVERY", 20)
+    corpus.write_bytes(corpus.read_bytes()[:1200])
+    return [*TOY, "--data", corpus, "--batch", 16, "--lr", 0.05]
+
+
+def test_a_run_writes_with_its_best_weights_and_says_so(overfitting, call):
+    out = call(train, *overfitting, "--steps", 100, "--out", "long")
+    curve = {int(r["step"]): float(r["perplexity"]) for r in logged("long") if r["perplexity"]}
+    best = min(curve, key=curve.get)
+    assert curve[100] > 1.2 * curve[best] and f"best weights, of step {best};" in out
+    stopped_in_time = trained(*overfitting, "--steps", best)
+    assert same_weights(load_run("long").model, stopped_in_time.model)
+    assert load_run("long").report == stopped_in_time.report
+
+
+def test_a_run_past_its_best_resumes_from_its_last_step_and_keeps_its_heads(overfitting):
+    trained(*overfitting, "--steps", 100, "--out", "whole")
+    before = trained(*overfitting, "--steps", 80, "--out", "cut")
+    after = trained("--resume", "--steps", 100)
+    assert before.report["step"] < 80 and after.identity == before.identity
+    whole, cut = (torch.load(f"{name}/run.pt")["training"] for name in ("whole", "cut"))
+    torch.testing.assert_close(whole["weights"], cut["weights"], rtol=0, atol=0)
+
+
 def test_another_corpus_is_called_that(corpus, refusal):
     toy(corpus, "--steps", 1)
     Path("other.txt").write_bytes(corpus.read_bytes()[:3000])
