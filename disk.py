@@ -52,7 +52,7 @@ def check_writable(path: Path) -> None:
 
 def sweep(folder: Path, seconds: float = 600) -> None:
     """Remove the half-written files that a killed process left so long ago."""
-    for partial in folder.glob("*.partial"):
+    for partial in folder.glob("[0-9a-f]" * 32 + ".partial"):  # named by `replacing`
         with suppress(OSError):
             if time.time() - partial.stat().st_mtime >= seconds:
                 partial.unlink()

@@ -293,7 +293,7 @@ def open_plain_run(args: argparse.Namespace) -> Run:
 # ---------------------------------------------------------------------------------------------
 # A training's folder, and the flags that it resumes with.
 
-WRITTEN = ("run.pt",)  # by a training
+WRITTEN = ("run.pt", "log.csv", "curves.png")  # by a training
 NOT_STORED = {"resume", "out", "device", "given"}  # every other flag is part of the run
 
 
@@ -313,6 +313,8 @@ def folders_for(args: argparse.Namespace, name: str) -> Iterator[Path]:
         found = in_the_way(Path(args.out))
         if "run.pt" in found:
             raise InputError(f"{args.out} holds a run; add --resume, or choose another --out")
+        if found:
+            raise InputError(f"training would overwrite {found[0]} in {args.out}; move it first")
         yield Path(args.out)
     else:
         folders = (OUT / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))

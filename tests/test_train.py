@@ -179,12 +179,13 @@ def test_an_output_that_cannot_be_written_is_refused_before_the_work(corpus, ref
     assert "cannot write" in refusal(nce_train, "--data", corpus, "--out", corpus / "energy.pt")
 
 
-def test_a_killed_trainings_partial_file_is_removed(corpus):
+def test_a_killed_trainings_partial_file_is_removed_and_no_other(corpus):
     folder = toy(corpus, "--steps", 1).folder
-    partial = folder / f"{uuid.uuid4().hex}.partial"
+    partial, download = folder / f"{uuid.uuid4().hex}.partial", folder / "download.partial"
     partial.write_text("half")
+    download.write_text("the user's own")
     trained("--resume", "--steps", 2)
-    assert not partial.exists()
+    assert not partial.exists() and download.exists()
 
 
 def test_each_setting_that_is_not_used_is_named(corpus, capsys):
@@ -280,6 +281,15 @@ def test_another_corpus_is_called_that(corpus, refusal):
     toy(corpus, "--steps", 1)
     Path("other.txt").write_bytes(corpus.read_bytes()[:3000])
     assert "other.txt is another corpus than" in refusal(train, "--resume", "--data", "other.txt")
+
+
+@pytest.mark.parametrize("name", ["log.csv", "curves.png"])
+def test_a_training_never_overwrites_a_file_of_the_users(corpus, refusal, name):
+    own = Path("out/wm1", name)
+    own.parent.mkdir(parents=True)
+    own.write_text("mine")
+    assert name in refusal(train, *TOY, "--data", corpus, "--out", own.parent)
+    assert toy(corpus, "--steps", 1).folder.name == "wm1-2" and own.read_text() == "mine"
 
 
 def test_a_log_that_a_spreadsheet_saved_again_or_holds_open_stops_nothing(
