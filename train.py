@@ -146,7 +146,7 @@ class Training:
             head_width=32,
             hidden=2 * args.width,
             context=args.context,
-            dropout=0.1,
+            dropout=args.dropout,
         )
         self.check_memory(config, args.batch)
         with console.seeded(args.seed):
@@ -388,6 +388,7 @@ def flags() -> Parser:
     add("--vocab", type=number(int, 257, 1e6), default=3072, help="most tokens for the BPE")
     add("--batch", type=number(int, 2, 65536), default=32, help="windows in a step")
     add("--lr", type=number(float, 1e-12), default=0.02, help="Muon's rate; AdamW gets a quarter")
+    add("--dropout", type=number(float, 0, 0.9), default=0.1, help="more resists overfitting")
     dtype = "of matrix multiplications; auto is bfloat16 on hardware that has it"
     add("--dtype", choices=console.DTYPES, default="auto", help=dtype)
     return parser

@@ -255,7 +255,7 @@ def overfitting(corpus, monkeypatch):
     """Flags with which a model soon learns a short text by heart."""
     monkeypatch.setattr(train, "SAVE_EVERY", 20)
     corpus.write_bytes(corpus.read_bytes()[:1200])
-    return [*TOY, "--data", corpus, "--batch", 16, "--lr", 0.05]
+    return [*TOY, "--data", corpus, "--batch", 16, "--dropout", 0, "--lr", 0.05]
 
 
 def test_a_run_writes_with_its_best_weights_and_says_so(overfitting, call):
@@ -309,6 +309,12 @@ def test_a_log_that_a_spreadsheet_saved_again_or_holds_open_stops_nothing(
         assert "perplexity" in call(train, "--resume", "--steps", 3)
     call(train, "--resume", "--steps", 4)
     assert [row["step"] for row in logged(log.parent)] == ["1", "2", "3", "4"]
+
+
+def test_dropout_reaches_the_model_and_is_kept_by_a_resume(corpus):
+    usual, none = toy(corpus, "--steps", 2), toy(corpus, "--steps", 2, "--dropout", 0)
+    assert not same_weights(usual.model, none.model)
+    assert trained("--resume", "--steps", 3).model.config.dropout == 0
 
 
 def test_sigregs_weight_does_not_grow_with_the_batch_or_the_context(corpus):
