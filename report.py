@@ -10,6 +10,7 @@ import csv
 import io
 import json
 import math
+import shlex
 import shutil
 from collections import defaultdict
 from contextlib import suppress
@@ -23,7 +24,7 @@ import disk
 from bpe import Tokenizer
 from console import InputError, say
 from runs import Run
-from wm import WorldModel, effective_rank, sigreg, surprise
+from wm import Prefixes, WorldModel, effective_rank, sample, sigreg, surprise
 
 Figures = dict[str, float]
 
@@ -56,6 +57,7 @@ def evaluate(model: WorldModel, tokenizer: Tokenizer, tokens: Tensor, h: Tensor)
     nats = figures.pop("real")
     figures["perplexity"] = math.exp(min(nats, 700))
     figures["imagined_perplexity"] = math.exp(min(figures.pop("imagined"), 700))
+    figures["nats_per_byte"] = nats / bytes_per_token(tokenizer, tokens[:, 1:])
 
     # Is an imagined state near the real one? "Nothing changes", or copying, is the baseline.
     for step, (imagined, same_document) in enumerate(rollouts, 1):
@@ -74,6 +76,12 @@ def evaluate(model: WorldModel, tokenizer: Tokenizer, tokens: Tensor, h: Tensor)
     }
 
 
+def bytes_per_token(tokenizer: Tokenizer, tokens: Tensor) -> float:
+    """The end of a document counts as one byte, as a line break would."""
+    lengths = [len(tokenizer.spelling(token)) or 1 for token in tokens.flatten().tolist()]
+    return sum(lengths) / len(lengths)
+
+
 def bigram_perplexity(known: Tensor, held_out: Tensor, vocab: int) -> float:
     """Of a Kneser-Ney table from rows of tokens, on the tokens of `imagined_perplexity`."""
     discount = 0.75  # taken from each count, for the pairs that the table has not seen
@@ -90,10 +98,17 @@ def bigram_perplexity(known: Tensor, held_out: Tensor, vocab: int) -> float:
     return (-p.log().mean()).exp().item()
 
 
+def short_sample(run: Run, seed: int) -> str:
+    """What the model writes by itself, on one line."""
+    tokens, _ = sample(Prefixes(run.model, [run.tokenizer.start]), 24, seed)
+    spelled = b"".join(run.tokenizer.spelling(token) or b"\n" for token in tokens[0].tolist())
+    return repr(spelled.decode(errors="ignore"))
+
+
 # ---------------------------------------------------------------------------------------------
 # The log.
 
-LOGGED = ["perplexity", "imagined_perplexity"]  # of the figures
+LOGGED = ["perplexity", "nats_per_byte", "imagined_perplexity"]  # of the figures
 LOGGED += ["prediction_cosine", "effective_rank"]
 
 
@@ -153,31 +168,79 @@ def keep_old_log(folder: Path, step: int) -> None:
 # ---------------------------------------------------------------------------------------------
 # What the figures mean.
 
+COLLAPSED_RANK, COLLAPSED_VARIANCE = 3, 0.1
+LAGGING = 1.5  # times the real perplexity
+CLEAR_CHANGE = 1.03  # a smaller ratio of two perplexities is not worth acting on
+
+
+def collapsed(figures: Figures) -> bool:
+    few_directions = figures["effective_rank"] < COLLAPSED_RANK
+    return few_directions or figures["state_variance"] < COLLAPSED_VARIANCE
+
 
 def explain(run: Run) -> str:
-    """Each figure with what it should be."""
+    """Each figure with what it should be. One that is not says what that means."""
     figures = run.report
     lines = [
         "validation perplexity {perplexity:.1f}: lower is better",
+        "that is {nats_per_byte:.3f} nats a byte, which does not depend on the tokenizer",
     ]
     if run.imagines:
         lines.append("imagined perplexity {imagined_perplexity:.1f}: it should come near that")
+        if figures["imagined_perplexity"] > LAGGING * figures["perplexity"]:
+            lines.append("  it does not: an imagined state lacks much that the real one knows")
         lines.append("a bigram table's {bigram_perplexity:.1f}: the imagined one should beat it")
+        if figures["imagined_perplexity"] >= figures["bigram_perplexity"]:
+            lines.append("  it does not: so far the last token says more than an imagined state")
         lines.append(
             "next-state cosine {prediction_cosine:.3f}: it should beat copying's {copy_cosine:.3f}"
         )
+        if not figures["prediction_cosine"] > figures["copy_cosine"]:
+            lines.append("  it does not: the predictor is no help to a plan, so plan with --real")
+        lines.append(
+            "1, 2 and 4 steps ahead: cosine {cosine_1:.2f}, {cosine_2:.2f}, {cosine_4:.2f}; the "
+            "same likeliest token {agreement_1:.0%}, {agreement_2:.0%}, {agreement_4:.0%}"
+        )
     lines.append("effective rank {effective_rank:.0f} of {width}: near 1 would be a collapse")
     lines.append("variance {state_variance:.2f}: it should stay well above 0")
+    if collapsed(figures):
+        lines.append("  the states have collapsed: a head cannot tell one text from another")
     text = "\n  ".join(lines).format(**figures, width=run.model.config.width)
     return f"{run.folder}:\n  {text}"
 
 
+def steering_command(run: Run) -> str:
+    folder = shlex.quote(run.folder.as_posix())
+    return f"steer it with three sentences of your own: plan.py --run {folder} --task FILE"
+
+
+def next_step(run: Run, log: Log) -> str:
+    """The one thing to do after a training from scratch."""
+    curve = {int(row["step"]): row["perplexity"] for row in log.rows if "perplexity" in row}
+    last = max(curve)
+    earlier = [perplexity for step, perplexity in curve.items() if step <= 0.8 * last]
+    improving = not earlier or min(earlier) > CLEAR_CHANGE * curve[last]
+    overfits = curve[last] > CLEAR_CHANGE * run.report["perplexity"]
+    behind = run.imagines and run.report["imagined_perplexity"] >= run.report["bigram_perplexity"]
+    if overfits:
+        return "get more text, since the model has begun to learn this corpus by heart"
+    if improving:
+        flags = f"--resume --out {shlex.quote(run.folder.as_posix())} --steps {2 * last}"
+        return f"train longer, since it is still improving: train.py {flags}"
+    if collapsed(run.report):
+        return "train again, with --sigreg-z and a lower --wm"
+    if behind:
+        return "get more text, since more steps no longer help"
+    return steering_command(run)
+
+
 def conclusion(run: Run, log: Log) -> str:
-    """Which weights the run writes with, if not its last."""
+    """Which weights the run writes with, if not its last, and what to do next."""
+    advice = f"next: {next_step(run, log)}"
     last = log.rows[-1]
     if run.report["step"] == last["step"]:
-        return ""
+        return advice
     return (
         f"the run writes with its best weights, of step {run.report['step']}; by step "
-        f"{last['step']} the validation perplexity had risen to {last['perplexity']:.1f}"
+        f"{last['step']} the validation perplexity had risen to {last['perplexity']:.1f}\n{advice}"
     )

@@ -21,6 +21,7 @@ import copy
 import math
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -294,7 +295,9 @@ class Training:
         losses = "  ".join(f"{name} {value:.3f}" for name, value in self.log.fetch().items())
         seconds = (time.perf_counter() - start) / steps_taken  # a step
         tokens = args.batch * args.context
-        pace = f"{tokens / seconds:,.0f} tokens/s"
+        passes = self.step * tokens / self.train.numel()
+        left = timedelta(seconds=round(seconds * (args.steps - self.step)))
+        pace = f"{passes:.1f} passes, {tokens / seconds:,.0f} tokens/s, {left} left"
         say(f"step {self.step} of {args.steps}: {losses}  ({pace})")
 
     # Checkpoints.
@@ -308,7 +311,9 @@ class Training:
             self.best = latest
         self.log.add_figures(figures)
         self.save(self.best)
-        say(f"  saved; validation perplexity {figures['perplexity']:.1f}")
+        loss = f"{figures['perplexity']:.1f}, {figures['nats_per_byte']:.3f} nats a byte"
+        say(f"  saved; validation perplexity {loss}")
+        say(f"  it writes {report.short_sample(latest, self.args.seed)}")
 
     def training_windows(self) -> Tensor:
         count = 2 * BACKGROUND_STATES // self.args.context + 1

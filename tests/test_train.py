@@ -263,6 +263,7 @@ def test_a_run_writes_with_its_best_weights_and_says_so(overfitting, call):
     curve = {int(r["step"]): float(r["perplexity"]) for r in logged("long") if r["perplexity"]}
     best = min(curve, key=curve.get)
     assert curve[100] > 1.2 * curve[best] and f"best weights, of step {best};" in out
+    assert out.splitlines()[-1].startswith("next: get more text")
     stopped_in_time = trained(*overfitting, "--steps", best)
     assert same_weights(load_run("long").model, stopped_in_time.model)
     assert load_run("long").report == stopped_in_time.report
@@ -306,7 +307,7 @@ def test_a_log_that_a_spreadsheet_saved_again_or_holds_open_stops_nothing(
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", held_open)
-        assert "perplexity" in call(train, "--resume", "--steps", 3)
+        assert "next:" in call(train, "--resume", "--steps", 3)
     call(train, "--resume", "--steps", 4)
     assert [row["step"] for row in logged(log.parent)] == ["1", "2", "3", "4"]
 

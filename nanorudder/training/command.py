@@ -56,7 +56,7 @@ def fit_pretrained(args: argparse.Namespace, folder: Path, show: bool) -> None:
     run, log = frozen.fit_pretrained(args, folder)
     if show:
         curves.draw(folder, log)
-        print(report.explain(run))
+        print(f"{report.explain(run)}\nnext: {report.steering_command(run)}")
 
 
 @torch.inference_mode(False)
