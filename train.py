@@ -21,6 +21,9 @@ import copy
 import math
 import sys
 import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -73,7 +76,7 @@ def prediction_loss(
 
 
 # ---------------------------------------------------------------------------------------------
-# The optimiser.
+# The optimiser, and two tricks for a GPU.
 
 
 def orthogonalise(updates: Tensor) -> Tensor:
@@ -96,19 +99,42 @@ class Muon(torch.optim.Optimizer):
 
     def __init__(self, matrices: list[nn.Parameter], lr: float, weight_decay: float) -> None:
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})
+        self.by_shape: dict[torch.Size, list[Any]] = defaultdict(list)
         for matrix in matrices:
             self.state[matrix]["velocity"] = torch.zeros_like(matrix)
+            self.by_shape[matrix.shape].append(matrix)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        """Matrices of one shape go together: a `_foreach` operation works on a whole list."""
         momentum = 0.95
         [settings] = self.param_groups
-        for matrix in settings["params"]:
-            velocity = self.state[matrix]["velocity"].lerp_(matrix.grad, 1 - momentum)
-            [update] = orthogonalise(matrix.grad.lerp(velocity, momentum)[None])
-            size = settings["lr"] * max(1, matrix.size(0) / matrix.size(1)) ** 0.5
-            matrix.mul_(1 - settings["lr"] * settings["weight_decay"])
-            matrix.sub_(update, alpha=size)
+        for (rows, columns), matrices in self.by_shape.items():
+            gradients = [matrix.grad for matrix in matrices]
+            velocities = [self.state[matrix]["velocity"] for matrix in matrices]
+            torch._foreach_lerp_(velocities, gradients, 1 - momentum)
+            updates = orthogonalise(torch.stack(gradients).lerp(torch.stack(velocities), momentum))
+            size = settings["lr"] * max(1, rows / columns) ** 0.5
+            torch._foreach_mul_(matrices, 1 - settings["lr"] * settings["weight_decay"])
+            torch._foreach_sub_(matrices, updates.unbind(), alpha=size)
+
+
+def sent_to(x: Tensor, device: str | torch.device) -> Tensor:
+    """As in nanoGPT, a copy from pinned memory lets the CPU go on while the GPU is busy."""
+    if torch.device(device).type == "cuda":
+        return x.pin_memory().to(device, non_blocking=True)
+    return x.to(device)
+
+
+@contextmanager
+def tf32() -> Iterator[None]:
+    """As in nanoGPT, let a GPU multiply float32 matrices in the faster TF32 format."""
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 # ---------------------------------------------------------------------------------------------
@@ -161,7 +187,7 @@ class Training:
         others = [p for p in self.model.parameters() if p not in set(matrices)]
         self.optimizers = [
             Muon(matrices, args.lr, weight_decay=0.1),
-            torch.optim.AdamW(others, args.lr / 4, (0.9, 0.95), weight_decay=0.1),
+            torch.optim.AdamW(others, args.lr / 4, (0.9, 0.95), weight_decay=0.1, fused=True),
         ]
         self.step = 0
         self.log = report.Log()
@@ -198,7 +224,7 @@ class Training:
     def loss_at(self, step: int) -> Losses:
         windows, seed = self.batch_at(step)
         with console.seeded(seed, self.args.device):
-            return self.joint_loss(windows.to(self.args.device))
+            return self.joint_loss(sent_to(windows, self.args.device))
 
     def joint_loss(self, windows: Tensor) -> Losses:
         """The terms of the loss. One that is added here gets a column in log.csv."""
@@ -250,9 +276,9 @@ class Training:
             settings["lr"] = optimizer.defaults["lr"] * min(1, self.step / WARMUP_STEPS)
             optimizer.step()
         rate = min(1, 1 / (AVERAGE_OVER * self.step))
-        for mean, weight in zip(self.average.parameters(), self.model.parameters(), strict=True):
-            mean.lerp_(weight, rate)
+        torch._foreach_lerp_([*self.average.parameters()], [*self.model.parameters()], rate)
 
+    @tf32()
     def take_step(self) -> None:
         self.step += 1
         losses = self.loss_at(self.step)

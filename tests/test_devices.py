@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from importlib import import_module
 from itertools import zip_longest
 
 import pytest
@@ -36,6 +37,8 @@ def device(request, monkeypatch):
         return
     autocast = torch.autocast  # which knows only the real devices
     monkeypatch.setattr(torch, "autocast", lambda _, *rest, **more: autocast("cpu", *rest, **more))
+    optimizers = import_module("torch.optim.optimizer")  # and so does the fused AdamW
+    monkeypatch.setattr(optimizers, "_get_fused_kernels_supported_devices", lambda: ["cpu", "lazy"])
     with SecondDevice():
         yield str(DEVICE)
 

@@ -1,3 +1,4 @@
+import copy
 import csv
 import os
 import shutil
@@ -5,11 +6,13 @@ import signal
 import subprocess
 import sys
 import uuid
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
 from conftest import ROOT, TOY, same_weights, toy, trained
+from second_device import DEVICE, SecondDevice
 
 import corpus as corpora
 import disk
@@ -19,10 +22,11 @@ import train
 from console import InputError
 from nanorudder import open_run
 from nanorudder.models.loading import load_run
-from nanorudder.training import command
+from nanorudder.training import command, frozen
 from nanorudder.training.first_use import make_run
+from nanorudder.training.scratch import FullTraining
 from report import bigram_perplexity
-from wm import Predictor
+from wm import Config, Encoder, Predictor, WorldModel
 
 
 def test_the_predictor_beats_copying_on_held_out_text(run):
@@ -323,6 +327,67 @@ def test_sigregs_weight_does_not_grow_with_the_batch_or_the_context(corpus):
     large = toy(corpus, "--sigreg-z", "--steps", 1, "--batch", 128, "--context", 64)
     first, second = (float(logged(run.folder)[0]["sigreg"]) for run in (small, large))
     assert 0.3 * first < second < 1.2 * first
+
+
+def test_muon_moves_matrices_of_one_shape_together_as_it_would_move_each_alone():
+    torch.manual_seed(0)
+    shapes = [(8, 4), (4, 8), (8, 4), (4, 8)]
+    together = [torch.nn.Parameter(torch.randn(shape)) for shape in shapes]
+    alone = copy.deepcopy(together)
+    optimizers = [train.Muon(group, 0.1, 0.1) for group in (together, *([m] for m in alone))]
+    for _ in range(2):
+        for scale, (a, b) in enumerate(zip(together, alone, strict=True), 1):
+            a.grad = b.grad = scale * torch.randn_like(a)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(together, alone, atol=1e-4, rtol=0)
+    singular = torch.linalg.svdvals(train.orthogonalise(torch.randn(3, 32, 8)))
+    assert singular.min() > 0.6 and singular.max() < 1.3
+
+
+def test_steps_use_tf32_and_leave_the_callers_setting_alone(corpus, monkeypatch):
+    seen, update = [], train.Training.update
+    matmul = torch.backends.cuda.matmul
+    monkeypatch.setattr(
+        train.Training, "update", lambda t: seen.append(matmul.allow_tf32) or update(t)
+    )
+    toy(corpus, "--steps", 1)
+    assert seen == [True] and not matmul.allow_tf32
+
+
+@pytest.fixture
+def second(monkeypatch):
+    """Autocast and the fused AdamW know only the real devices."""
+    autocast = torch.autocast
+    monkeypatch.setattr(torch, "autocast", lambda _, *rest, **more: autocast("cpu", *rest, **more))
+    optimizers = import_module("torch.optim.optimizer")
+    monkeypatch.setattr(optimizers, "_get_fused_kernels_supported_devices", lambda: ["cpu", "lazy"])
+    with SecondDevice() as second:
+        yield second
+
+
+def test_training_waits_for_the_device_only_when_it_prints_or_saves(corpus, second, monkeypatch):
+    monkeypatch.setattr(train, "PRINT_EVERY", 3)
+    monkeypatch.setattr(train.Training, "checkpoint", lambda training: None)
+    flags = [*TOY, "--sigreg-z", "--data", str(corpus), "--device", str(DEVICE), "--steps", "6"]
+    training = FullTraining(command.parse(flags)[0], Path("run"))
+    training.take_step()  # which moves the rotary frequencies over, once
+    second.waits.clear()
+    second.copies.clear()
+    training.run()
+    assert len(second.waits) == 2 and len(second.copies) == 5  # two lines, and five batches
+    assert training.optimizers[1].defaults["fused"]
+
+
+def test_a_longer_fit_on_a_frozen_encoder_waits_no_more_often(second):
+    def waits(steps):
+        model = WorldModel(Encoder(Config(50, 32, 1, 1, 1, 32, 32, 8))).to(DEVICE)
+        tokens, h = torch.randint(50, (20, 8)).to(DEVICE), torch.randn(20, 8, 32).to(DEVICE)
+        second.waits.clear()
+        frozen.fit_world_model(model.requires_grad_(False), tokens, h, 0, steps)
+        return len(second.waits)
+
+    assert waits(4) == waits(1) > 0
 
 
 @pytest.mark.parametrize("alone", [False, True])

@@ -81,7 +81,7 @@ def fit_world_model(
 
     def loss_at(step: int) -> train.Losses:
         read = torch.cat((common, known[pairs_at(step, order)].flatten())).unique()
-        token_head = model.encoder.token_head[read]
+        token_head = model.encoder.token_head[train.sent_to(read, z.device)]
         at = pairs_at(step, order_there)
         with torch.autocast(z.device.type, torch.bfloat16, token_head.dtype == torch.bfloat16):
             error, kl = train.prediction_loss(model, z[at], tokens[at], eos, token_head, 1)
@@ -93,10 +93,10 @@ def fit_world_model(
         {"params": [p for p in weights if p.dim() != 2], "pace": 10},  # gains have further to go
     ]
     rate = RATE * min(1, RATE_WIDTH / z.size(-1))
-    optimizer = torch.optim.AdamW(groups, rate, (0.9, 0.95), weight_decay=0.3, fused=z.is_cpu)
+    optimizer = torch.optim.AdamW(groups, rate, (0.9, 0.95), weight_decay=0.3, fused=True)
     steps = steps or max(1, tokens.numel() // STATES_A_STEP)
     log = report.Log()
-    with torch.enable_grad():
+    with train.tf32(), torch.enable_grad():
         for step in console.progress(range(steps), steps, "fitting"):
             losses = loss_at(step)
             loss = losses["error"] + losses["kl"]
