@@ -390,6 +390,13 @@ def test_a_longer_fit_on_a_frozen_encoder_waits_no_more_often(second):
     assert waits(4) == waits(1) > 0
 
 
+def test_open_run_chooses_the_device_as_the_scripts_do(corpus, monkeypatch):
+    toy(corpus, "--steps", 1)
+    monkeypatch.setattr("console.best_device", lambda: str(DEVICE))
+    with SecondDevice():
+        assert open_run().device == DEVICE and open_run(device="cpu").device.type == "cpu"
+
+
 @pytest.mark.parametrize("alone", [False, True])
 def test_a_copy_runs_its_own_code_and_keeps_and_logs_a_new_flag_and_loss_term(corpus, alone):
     source = (ROOT / "train.py").read_text()

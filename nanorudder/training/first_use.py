@@ -17,9 +17,13 @@ def make_run(flags: list[str]) -> Path:
 
 
 def open_run(
-    run: str | None = None, model: str | None = None, device: str = "cpu", dtype: str = "auto"
+    run: str | None = None, model: str | None = None, device: str | None = None, dtype: str = "auto"
 ) -> Run:
-    """The run in folder `run`, or of pretrained `model`, or the latest; made first if need be."""
+    """The run in folder `run`, or of pretrained `model`, or the latest; made first if need be.
+
+    Without a `device` it takes a GPU if there is one, as the scripts do.
+    """
+    device = device or console.best_device()
     console.number_format(dtype, device)  # refuses an unknown one
     folder = fitted_run(str(model)) if model and not run else runs.chosen_run(run)
     if folder is None and model:
