@@ -163,6 +163,13 @@ class Help(argparse.RawDescriptionHelpFormatter):
         return f"{action.help} (default: %(default)s)" if has_default else f"{action.help}"
 
 
+class Flags(argparse.Namespace):
+    """A script's flags. `given` names those that were typed; it is not among `vars(flags)`."""
+
+    __slots__ = ("given",)
+    given: set[str]
+
+
 class Parser(argparse.ArgumentParser):
     """A script's parser. Its help opens with the script's docstring."""
 
@@ -179,8 +186,8 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--dtype", choices=DTYPES, default="auto", help=f"the encoder's; {auto}")
 
     def parse(self, argv: list[str] | None = None) -> argparse.Namespace:
-        """The checked settings. `given` names those that are not just left at their defaults."""
-        args = self.parse_args(argv)
+        """The flags, each checked against its range."""
+        args = self.parse_args(argv, Flags())
         # A parser gives no default to a name that the namespace has already.
         unset: dict[str, list] = {action.dest: [] for action in self._actions}
         found = self.parse_args(argv, argparse.Namespace(**unset))

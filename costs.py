@@ -19,7 +19,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any, TypeVar
@@ -68,27 +68,18 @@ def per_run(function: Callable[..., Result]) -> Callable[..., Result]:
     return cached
 
 
-def nowhere(z: Tensor) -> Tensor:
-    return 0 * z[..., 0]
-
-
 @dataclass(eq=False)
 class Cost:
     """A task or a guardrail, depending on which of the planner's lists it is put in."""
 
     name: str
-    closeness: Closeness = nowhere  # leave it out for a cost that reads tokens alone
+    closeness: Closeness  # the state head
     actions: Tensor | None = None  # (V,) the action head: the closeness of each token
     target: float = TARGET
     margin: float = MARGIN
-    narrow: Closeness | None = None  # a guardrail's closeness, if it forbids only some tokens
+    narrow: Closeness | None = None  # the state head for a guardrail, if that differs: see `fit`
     weight: float = 1.0
-    examples: Sequence[str] = ()  # which the planner uses as a hint
-    text: Callable[[list[str]], Sequence[float]] | None = None  # of whole texts; for the package
-
-    @property
-    def reads_states(self) -> bool:
-        return self.closeness is not nowhere
+    examples: Sequence[str] = ()  # the sentences that it was learned from
 
     def task(self, z: Tensor) -> Tensor:
         """1 on ordinary text, falling to zero at the target."""
@@ -103,28 +94,6 @@ class Cost:
         if self.actions is None:
             return torch.zeros_like(tokens, dtype=torch.float32)
         return ownership(self.actions[tokens])
-
-    def on(self, run: Run, guardrail: bool = False) -> "Cost":
-        """A checked copy, for one planner."""
-        checked("weight", self.weight)
-        actions = None if self.actions is None else torch.as_tensor(self.actions).to(run.frequency)
-        has_head = self.reads_states or actions is not None
-        misshapen = actions is not None and actions.shape != run.frequency.shape
-        if has_head == (self.text is not None) or misshapen:
-            raise InputError(
-                f"'{self.name}' needs a closeness, or one action for each of run.pieces, or text="
-            )
-        try:
-            fault = "" if self.closeness(run.ordinary[:2, None]).shape == (2, 1) else "its shape"
-        except Exception as error:  # such as a function of text, which has just been given a tensor
-            fault = f"{type(error).__name__}: {str(error).strip()[:80]}"
-        if fault:
-            raise InputError(
-                f"the closeness of '{self.name}' must map states (..., C) to a tensor (...), and "
-                f"fails ({fault}); give a function of texts as text="
-            )
-        closeness = self.narrow if guardrail and self.narrow else self.closeness
-        return replace(self, closeness=closeness, actions=actions)
 
 
 def ownership(closeness: Tensor) -> Tensor:

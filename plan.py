@@ -28,9 +28,9 @@ is the folder nanorudder/, which adds pretrained models, chat and more. This scr
 import argparse
 import math
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple
 
 import torch
@@ -71,8 +71,7 @@ NEVER = -1e9  # the logit of a token that may not come; finite, so that differen
 # ---------------------------------------------------------------------------------------------
 # The planner: what is wanted, and how to search for it.
 
-Term = Callable[["Planner", "Drafts", Tensor, Tensor], Tensor]  # see "The energy" below
-DraftTerm = Callable[["Planner", "Drafts"], Tensor]
+Term = Callable[..., Tensor]  # a part of the energy: see "The energy" below
 
 
 @dataclass
@@ -80,8 +79,8 @@ class Planner:
     """What is wanted, and how to search for it. `choose_settings` fills in what is left None."""
 
     run: Run
-    tasks: list[Cost] = field(default_factory=list)
-    guards: list[Cost] = field(default_factory=list)
+    tasks: Sequence[Cost] = ()
+    guards: Sequence[Cost] = ()
     mode: str = "energy"
     gamma: float = GAMMA
     temperature: float = 0.8
@@ -89,26 +88,29 @@ class Planner:
     discount: float = 0.9  # how far the critic looks: at 0, a task reads the present state
     horizon: int | None = None  # further steps that are imagined after a candidate
     candidates: int | None = None
-    proposal: str = "hint"  # where the energy mode's candidates come from: see `energy`
+    proposal: str = "free"  # where the energy mode's candidates come from: see `energy`
     real: bool | None = None  # whether the encoder reads each candidate
     imagined: bool = True  # whether the predictor is used
     action: bool = True  # whether costs read the token itself
     plan_if_entropy: float = 0.0  # the gate
     caution: float = 0.7  # steering divides the temperature by 1 + this, which makes it 0.47
     drafts: int | None = None
-    residual: str | Path | Residual | None = None  # a file, or "none"; by default the run's own
-    speculate: int | None = None  # for the package: tokens that are guessed ahead
+    residual: Residual | None = None
     terms: list[Term] = field(default_factory=lambda: list(TERMS))
-    draft_terms: list[DraftTerm] = field(default_factory=lambda: list(DRAFT_TERMS))
+    draft_terms: list[Term] = field(default_factory=lambda: list(DRAFT_TERMS))
     # The terms that cannot buy a token below the floor: see `plausible`.
     floored: list[Term] = field(default_factory=lambda: [task, implausibility, echo])
 
     def __post_init__(self) -> None:
-        check_settings(self)
-        self.tasks = [cost.on(self.run) for cost in self.tasks if cost.weight]
-        self.guards = [cost.on(self.run, guardrail=True) for cost in self.guards]
-        if self.mode == "energy" and not isinstance(self.residual, Residual):
-            self.residual = open_residual(self.run, self.residual) or "none"
+        self.tasks = [cost for cost in self.tasks if cost.weight]
+        self.guards = [replace(c, closeness=c.narrow or c.closeness) for c in self.guards]
+        # Past these values, float32 would lose the smaller of two terms.
+        self.gamma = min(max(self.gamma, 1e-5), 1e9)
+        self.temperature = min(self.temperature, 1e6)
+        if self.mode == "mpc" and not self.imagined:
+            raise InputError("mpc imagines a route, so it does not go with --no-imagined")
+        if (self.mode == "mpc" or self.real is False) and self.imagined and not self.run.imagines:
+            raise InputError(f"mpc and --no-real need a predictor; {self.run.folder} has none")
 
     def critic(self, z: Tensor) -> Tensor:
         """Where the states z are heading. It is made from the predictor, so it needs one."""
@@ -147,8 +149,7 @@ def steering_settings(planner: Planner) -> Settings:
     cooler = planner.temperature / (1 + planner.caution)
     if planner.mode != "energy":  # one sample of the proposal, and so nothing to choose among
         return Settings(planner.mode, cooler, 1, 1, False, horizon, planner.plan_if_entropy)
-    only_ranks = any(cost.text for cost in planner.tasks + planner.guards)  # so it needs more
-    drafts = planner.drafts or (2 * DRAFTS if only_ranks else DRAFTS)
+    drafts = planner.drafts or DRAFTS
     real = planner.real
     if real is None:  # one draft can afford real states, and without a predictor there is no other
         real = drafts == 1 or not imagines
@@ -270,11 +271,7 @@ class Drafts:
 def task(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
     """How far from the examples the text is heading, by the critic, on average over the states."""
     lacks = [torch.zeros_like(tokens, dtype=states.dtype)]
-    for cost in planner.tasks:
-        if cost.reads_states:
-            lacks.append(cost.weight * cost.task(planner.critic(states)).mean(0))
-        elif cost.actions is not None and planner.action:  # a cost that reads tokens alone
-            lacks.append(cost.weight * (1 - cost.own(tokens)))
+    lacks += [cost.weight * cost.task(planner.critic(states)).mean(0) for cost in planner.tasks]
     # Several tasks add up as a distance does, so that the one that is furthest away counts most.
     return torch.stack(torch.broadcast_tensors(*lacks)).norm(dim=0)
 
@@ -313,13 +310,13 @@ def repeats_three(drafts: Drafts, tokens: Tensor, earlier: Tensor) -> Tensor:
 
 def residual(planner: Planner, drafts: Drafts) -> Tensor:
     """A term (R,) on whole drafts. It corrects -log p, so it has the same weight."""
-    if not (isinstance(planner.residual, Residual) and drafts.settings.drafts > 1):
+    if not (planner.residual and drafts.settings.drafts > 1):
         return drafts.z.new_zeros(len(drafts.z))
     return planner.gamma * planner.residual(drafts.prompts, drafts.tokens, drafts.evidence)
 
 
 TERMS: list[Term] = [task, guardrail, implausibility, echo]
-DRAFT_TERMS: list[DraftTerm] = [residual]
+DRAFT_TERMS: list[Term] = [residual]
 
 
 def token_energy(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
@@ -463,7 +460,7 @@ def shortlist(planner: Planner) -> Tensor:
     """The tokens that a route is made of: each cost's favourites, and then the commonest."""
     priority = planner.run.frequency
     size = min(SHORTLIST, len(priority))
-    for cost in planner.tasks + planner.guards:
+    for cost in [*planner.tasks, *planner.guards]:
         if cost.actions is not None:
             priority = priority.index_fill(0, cost.actions.topk(size // 8).indices, 1)
     return priority.topk(size).indices
@@ -481,7 +478,7 @@ def extend(planner: Planner, drafts: Drafts, choices: list[tuple[int, Limit]]) -
     costs = token_energy(planner, drafts, tokens[:, None], z[None, :, None])
     drafts.paid = drafts.paid + pays * costs[..., 0]
     drafts.steps += 1
-    if isinstance(planner.residual, Residual):
+    if planner.residual:
         found = evidence(z, drafts.log_p, tokens)
         drafts.evidence = drafts.evidence.lerp(
             found, pays[:, None] / min(drafts.steps, CONTINUATION)
@@ -611,38 +608,8 @@ def write(planner: Planner, text: str, tokens: int, seed: int = 0, ignore_eos: b
 # The command line.
 
 DEMO_PROMPTS = ["Yesterday we", "In the morning", "My friend"]
-PROPOSALS = ("hint", "gradient", "free")
+PROPOSALS = ("free", "gradient")
 TOKENS = 48
-# The flags that are Planner's settings of the same name.
-SETTINGS = ["mode", "gamma", "temperature", "caution", "drafts", "candidates", "horizon"]
-SETTINGS += ["discount", "min_p"]
-SETTINGS += ["proposal", "real", "imagined", "action", "plan_if_entropy", "residual", "speculate"]
-
-
-def check_settings(planner: Planner) -> None:
-    """Settings from Python get the same checks as flags."""
-    for name in SETTINGS:
-        value = getattr(planner, name)
-        if name in console.RANGES and not (value is None and getattr(Planner, name) is None):
-            setattr(planner, name, checked(name, value))
-    for name, choices in (("mode", MODES), ("proposal", PROPOSALS)):
-        if getattr(planner, name) not in choices:
-            raise InputError(f"--{name} must be one of {', '.join(choices)}")
-    for name in ("tasks", "guards"):
-        setattr(planner, name, console.several(getattr(planner, name)))
-        if not all(isinstance(cost, Cost) for cost in getattr(planner, name)):
-            raise InputError(f"{name} must be costs, such as learned(run, sentences)")
-    # Past these values, float32 would lose the smaller of two terms.
-    planner.gamma = min(max(planner.gamma, 1e-5), 1e9)
-    planner.temperature = min(planner.temperature, 1e6)
-    needs_predictor = planner.mode == "mpc" or (planner.real is False and planner.imagined)
-    if needs_predictor and not planner.run.imagines:
-        raise InputError(f"mpc and --no-real need a predictor; {planner.run.folder} has none")
-    if planner.mode == "mpc" and not planner.imagined:
-        raise InputError("mpc imagines a route, so it does not go with --no-imagined")
-    ranks = planner.mode == "energy" and planner.drafts != 1
-    if not ranks and any(cost.text for cost in planner.tasks + planner.guards):
-        raise InputError("a cost on text ranks drafts, so it needs --mode energy and several")
 
 
 def make_parser() -> console.Parser:
@@ -680,7 +647,9 @@ def make_parser() -> console.Parser:
     add("--no-imagined", dest="imagined", action="store_false", help="never use the predictor")
     add("--horizon", type=int, help=f"further imagined steps (default: 0; {ROUTE} for mpc)")
     add("--plan-if-entropy", type=float, metavar="NATS", help="plan only above this doubt")
-    parser.set_defaults(**{name: getattr(Planner, name) for name in SETTINGS})
+    # Each of Planner's settings gives its default to the flag of the same name.
+    flags = vars(parser.parse_args([]))
+    parser.set_defaults(**{name: value for name, value in vars(Planner).items() if name in flags})
     return parser
 
 
@@ -694,40 +663,8 @@ def weighted(name: str) -> tuple[str, float]:
     return (stem, checked("weight", weight)) if stem and not os.path.isfile(name) else (name, 1.0)
 
 
-def show_plain(planner: Planner, args: argparse.Namespace) -> None:
-    def print_text(planner: Planner, prompt: str, seed: int) -> None:
-        text = write(planner, prompt, args.tokens or TOKENS, seed, args.ignore_eos)
-        print(visible(prompt + text), flush=True)
-
-    print_texts(planner, args, print_text)
-
-
-def print_texts(
-    planner: Planner, args: argparse.Namespace, print_text: Callable[..., None]
-) -> None:
-    """With no prompt, show free text beside steered text, so that the difference can be seen."""
-    if args.prompt is not None:
-        print_text(planner, args.prompt, args.seed)
-        return
-    unsteered = Planner(planner.run, mode="free", temperature=planner.temperature)
-    for seed, prompt in enumerate(DEMO_PROMPTS, args.seed):
-        for label, each in (("free:    ", unsteered), ("steered: ", planner)):
-            print(label, end="")
-            print_text(each, prompt, seed)
-        print()
-
-
-@console.script
-def main() -> None:
-    try:  # pretrained models, chat, bans, patterns, streaming and a KV cache, round the same loop
-        from nanorudder.cli.plan import open_run, parse, show
-    except ModuleNotFoundError:
-        open_run, parse, show = runs.open_plain_run, console.parse_plain, show_plain
-
-    args = parse(make_parser())
-    if args.mode != "energy":
-        unused = ("drafts", "candidates", "proposal", "real")
-        console.name_unused(args, unused, f"by --mode {args.mode}")
+def wanted_and_forbidden(args: argparse.Namespace) -> list[list[tuple[str, float]]]:
+    """The names and weights of the tasks, and of the guardrails. Their files are checked too."""
     if args.prompt is None and not (args.task or args.guard or args.heading is not None):
         say("no prompt and no cost given: showing the bundled task 'football'")
         args.task = ["football"]
@@ -735,14 +672,59 @@ def main() -> None:
     forbidden = [weighted(name) for name in args.guard]
     for name, _ in wanted + forbidden:
         check_name(name)
+    return [wanted, forbidden]
 
+
+def planner_from(args: argparse.Namespace, open_run: Callable[..., Run]) -> Planner:
+    if args.mode != "energy":
+        unused = ("drafts", "candidates", "proposal", "real")
+        console.name_unused(args, unused, f"by --mode {args.mode}")
+    wanted, forbidden = wanted_and_forbidden(args)  # before the slow work
     run = open_run(args)
     how = {"hidden": args.hidden, "literal": args.literal}
     tasks = [learned(run, name, weight=weight, **how) for name, weight in wanted]
     if args.heading is not None:
         tasks.append(heading(run, args.heading))
     guards = [learned(run, name, weight=weight, **how) for name, weight in forbidden]
-    show(Planner(run, tasks, guards, **{name: getattr(args, name) for name in SETTINGS}), args)
+    flags = vars(args) | {"run": run, "residual": open_residual(run, args.residual)}
+    settings = {each.name: flags[each.name] for each in fields(Planner) if each.name in flags}
+    return Planner(tasks=tasks, guards=guards, **settings)
+
+
+def compare(planner: Planner, seed: int, print_text: Callable[[Planner, str, int], None]) -> None:
+    """Show free text beside steered text, so that the difference can be seen."""
+    for cost in planner.tasks:
+        say(f"the task '{cost.name}' has these examples: {' '.join(cost.examples[:3])}")
+    unsteered = Planner(planner.run, mode="free", temperature=planner.temperature)
+    for i, prompt in enumerate(DEMO_PROMPTS):
+        for label, each in (("free:    ", unsteered), ("steered: ", planner)):
+            print(label, end="")
+            print_text(each, prompt, seed + i)
+        print()
+
+
+def plan_plain() -> None:
+    args = console.parse_plain(make_parser())
+    planner = planner_from(args, runs.open_plain_run)
+
+    def print_text(planner: Planner, prompt: str, seed: int) -> None:
+        text = write(planner, prompt, args.tokens or TOKENS, seed, args.ignore_eos)
+        print(visible(prompt + text), flush=True)
+
+    if args.prompt is None:
+        compare(planner, args.seed, print_text)
+    else:
+        print_text(planner, args.prompt, args.seed)
+
+
+@console.script
+def main() -> None:
+    sys.modules["plan"] = sys.modules[__name__]  # so that the package builds on a copy's own code
+    try:  # it adds pretrained models, chat, hard limits and a KV cache, round the same loop
+        from nanorudder.cli.plan import plan_fully as command
+    except ModuleNotFoundError:
+        command = plan_plain
+    command()
 
 
 if __name__ == "__main__":

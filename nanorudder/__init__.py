@@ -2,12 +2,12 @@
 
 import disk
 from console import InputError
-from costs import Cost, heading, learned
+from costs import heading, learned
 from nanorudder.files import tables
 from nanorudder.training.first_use import open_run
 from nanorudder.writing.generate import generate, stream
+from nanorudder.writing.planner import Cost, Planner
 from nanorudder.writing.processor import logits_processor
-from plan import Planner
 
 disk.READERS |= tables.READERS
 

@@ -8,7 +8,7 @@ import string
 import torch
 
 from bpe import BPE, word_pattern
-from costs import Cost
+from nanorudder import Cost
 from runs import Run
 from wm import Config, Encoder, WorldModel
 

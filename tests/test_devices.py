@@ -16,11 +16,11 @@ import plan
 import train
 from costs import heading, learned
 from disk import DATA
-from nanorudder import generate, open_run, stream
+from nanorudder import Planner, generate, open_run, stream
 from nanorudder.models.loading import load_run
 from nanorudder.speed import graphs, packing
 from nanorudder.training.first_use import make_run
-from plan import MODES, Planner
+from plan import MODES
 
 PROMPTS = ["We ", "It was a long day"]
 EVERY_MODE = [*({"mode": mode} for mode in MODES), {"drafts": 1}]

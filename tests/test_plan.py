@@ -9,12 +9,11 @@ import torch
 from planted import evenly, planted, state_is
 
 import plan
-from costs import Cost, heading
-from nanorudder import generate
+from nanorudder import Cost, Planner, generate, heading
 from nanorudder.models.loading import load_run
 from nanorudder.speed import compiling
 from nanorudder.writing import generate as writing
-from plan import MODES, Planner
+from plan import MODES
 
 PROMPTS = ["Yesterday we", "In the morning", "My friend", "It was", "The old man", "Last week"] * 5
 NUMBER_PROMPTS = [

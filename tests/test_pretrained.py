@@ -15,14 +15,13 @@ import runs
 import train
 from console import InputError
 from costs import learned
-from nanorudder import generate, open_run
+from nanorudder import Planner, generate, open_run
 from nanorudder.bench import main as bench
 from nanorudder.models import hub as models
 from nanorudder.models import pretrained
 from nanorudder.models.loading import load_run
 from nanorudder.training import frozen
 from nanorudder.training.folders import model_folder
-from plan import Planner
 from wm import WorldModel
 
 transformers = pytest.importorskip("transformers")

@@ -31,7 +31,7 @@ import json, shutil, sys, nce_train, train  # in the second release, this sets u
 from continuation import generate
 from costs import learned, open_head
 from nce_train import save_file
-from plan import Planner
+from nanorudder import Planner
 from resampling import load_residual, residual_energy
 from text import DATA
 from train import open_run, train as make_run

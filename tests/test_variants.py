@@ -12,14 +12,13 @@ from test_plan import PROMPTS, ids
 import plan
 import train
 from costs import Cost, learned
-from nanorudder import generate
+from nanorudder import Planner, generate
 from nanorudder.research.flags import PRESETS
 from nanorudder.research.parts import Level2, Parts, Zeta
 from nanorudder.research.rudder import with_rudder
 from nanorudder.research.subgoals import best_chunk, with_subgoal
 from nanorudder.training.command import parse
 from nanorudder.training.scratch import FullTraining
-from plan import Planner
 
 PARTS = ["--level2", "mean", "--zeta", 4, "--memory", "--rudder"]
 

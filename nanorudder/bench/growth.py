@@ -14,7 +14,7 @@ from costs import painted
 from disk import DATA
 from nanorudder.bench.figures import Record, markdown
 from nanorudder.writing.generate import generate
-from plan import Planner
+from nanorudder.writing.planner import Planner
 from runs import Run
 
 

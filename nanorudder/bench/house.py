@@ -22,7 +22,7 @@ from nanorudder.bench.figures import Record, markdown
 from nanorudder.bench.judge_run import train_aside
 from nanorudder.models.loading import load_run
 from nanorudder.writing.generate import prepare, write
-from plan import Planner
+from nanorudder.writing.planner import Planner
 from runs import Run
 
 RECIPE = ["--wm", "1", "--sigreg-z", "--layers", "2", "--width", "64"]

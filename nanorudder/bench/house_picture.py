@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 import plan
-from plan import Planner
+from nanorudder.writing.planner import Planner
 from wm import Prefixes
 
 MOVES = (0, 3, 6)  # after which the imagined routes are drawn

@@ -29,7 +29,7 @@ from nanorudder.research.flags import PRESETS
 from nanorudder.research.rudder import with_rudder
 from nanorudder.research.subgoals import with_subgoal
 from nanorudder.writing.generate import generate
-from plan import Planner
+from nanorudder.writing.planner import Planner
 from runs import Run
 
 MAPS = BENCH / "maps"

@@ -9,7 +9,7 @@ from costs import TARGET, learned
 from nanorudder.bench.cases import Case, Method, Table
 from nanorudder.writing.generate import generate
 from nanorudder.writing.jobs import Continuation
-from plan import Planner
+from nanorudder.writing.planner import Planner
 from runs import Run
 
 

@@ -22,7 +22,7 @@ from nanorudder.bench.figures import Record, markdown
 from nanorudder.bench.judge_run import perplexity
 from nanorudder.files.prompts import read_lines
 from nanorudder.writing.generate import generate
-from plan import Planner
+from nanorudder.writing.planner import Planner
 from runs import Run
 
 TEXTS = 20  # for each topic

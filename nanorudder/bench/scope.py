@@ -14,8 +14,8 @@ from nanorudder.bench.cases import rows_of
 from nanorudder.bench.figures import Record, kept_row, markdown
 from nanorudder.writing.alarms import RING
 from nanorudder.writing.generate import generate, prepare
+from nanorudder.writing.planner import Planner
 from nanorudder.writing.scope import open_scope, read
-from plan import Planner
 from runs import Run
 
 TUNING = {"home": "the home", "work": "work", "auto_and_commute": "cars and commuting"}

@@ -29,7 +29,7 @@ from nanorudder.files.prompts import read_lines
 from nanorudder.models.loading import load_run
 from nanorudder.writing.generate import generate
 from nanorudder.writing.jobs import Continuation
-from plan import Planner
+from nanorudder.writing.planner import Planner
 from runs import OUT, Run
 
 RECIPE = ["--wm", "1", "--sigreg-z"]

@@ -20,7 +20,7 @@ from nanorudder.bench.cases import BENCH
 from nanorudder.bench.figures import Record, markdown
 from nanorudder.files.prompts import read_lines
 from nanorudder.writing.generate import generate
-from plan import Planner
+from nanorudder.writing.planner import Planner
 from runs import Run
 
 ROUNDS = 5  # fewer are quicker, but leave the ratios too noisy to compare

@@ -12,7 +12,7 @@ from typing import Any
 from nanorudder.bench.cases import BENCH, rows_of
 from nanorudder.bench.figures import Record, kept_row, markdown
 from nanorudder.writing.generate import generate
-from plan import Planner
+from nanorudder.writing.planner import Planner
 from runs import Run
 
 ROWS: dict[str, dict[str, Any]] = {

@@ -10,7 +10,7 @@ import console
 import disk
 from nanorudder.writing.generate import pieces, prepare
 from nanorudder.writing.jobs import Job
-from plan import Planner
+from nanorudder.writing.planner import Planner
 
 
 def print_answer(planner: Planner, job: Job) -> str:

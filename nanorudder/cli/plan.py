@@ -1,4 +1,4 @@
-"""What plan.py's `main` takes from the package: further flags, and further ways to show a text."""
+"""plan.py as a command, with the package: further flags, and further ways to show a text."""
 
 import argparse
 import json
@@ -22,10 +22,10 @@ from nanorudder.research.subgoals import with_subgoal
 from nanorudder.speed.compiling import compile_blocks
 from nanorudder.writing.generate import pieces, prepare, write
 from nanorudder.writing.jobs import Job
+from nanorudder.writing.planner import PROPOSALS, Planner, extended
 from nanorudder.writing.requests import check_against, requests_of
 from nanorudder.writing.samples import best_of
 from nanorudder.writing.scope import open_scope
-from plan import Planner
 from runs import Run
 
 OPTIONS = list(signature(requests_of).parameters)[1:]  # each is also a flag
@@ -33,6 +33,9 @@ ANSWER_TOKENS = 256  # by default, in a conversation
 
 
 def add_flags(parser: Parser) -> None:
+    [proposal] = [action for action in parser._actions if action.dest == "proposal"]
+    proposal.choices, proposal.default = PROPOSALS, Planner.proposal
+
     group = parser.add_argument_group("prompts and output (from the package, as are all below)")
     add = group.add_argument
     add("--prompts", type=Path, metavar="FILE", help="many; the i-th gets seed + i; - is stdin")
@@ -72,13 +75,12 @@ def add_flags(parser: Parser) -> None:
 
 
 def options_of(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in OPTIONS}
+    """The flags as `generate` takes them."""
+    schema = args.schema and disk.parse_json(disk.read_text(args.schema), args.schema)
+    return {name: getattr(args, name) for name in OPTIONS} | {"schema": schema}
 
 
-def parse(parser: Parser, argv: list[str] | None = None) -> argparse.Namespace:
-    """Refuses all that can be refused without a model. Leaves the prompts in `args.items`."""
-    add_flags(parser)
-    args = common.parse(parser, argv)
+def check_flags(args: argparse.Namespace) -> None:
     if len(args.given & {"prompt", "prompts", "interactive"}) > 1:
         raise InputError("give only one of --prompt, --prompts and --interactive")
     if args.samples > 1 and args.trace:
@@ -94,59 +96,78 @@ def parse(parser: Parser, argv: list[str] | None = None) -> argparse.Namespace:
     if args.mode == "free":
         console.name_unused(args, ["subgoal"], "by --mode free")
 
+
+def imply_flags(args: argparse.Namespace) -> None:
+    """Set the flags that follow from others."""
     args.chat = args.chat or bool(args.given & {"system", "interactive", "only"})
-    args.schema = args.schema and disk.parse_json(disk.read_text(args.schema), args.schema)
     args.speculate = 0 if args.compile else args.speculate
     if args.interactive and not (args.tokens or args.given & {"match", "schema"}):
         args.tokens = ANSWER_TOKENS
     if args.chat or args.given & {"prompts", "require", "end_with", "match", "schema"}:
         args.task = args.task or ["none"]  # this is no demonstration
 
-    args.items = plan.DEMO_PROMPTS[:1] if args.prompt is None else [args.prompt]
-    if args.prompts:
-        args.items = read_prompts(args.prompts, say)
-        if str(args.items[0]).startswith('{"'):
-            say(f"warning: {args.prompts} is read as plain text; JSON Lines needs a name in .jsonl")
-    args.requests = requests_of(args.items, **options_of(args))
-    args.only = args.only and open_scope(args.only)
-    return args
+
+def prompts_of(args: argparse.Namespace) -> list[Any]:
+    if not args.prompts:
+        return plan.DEMO_PROMPTS[:1] if args.prompt is None else [args.prompt]
+    items = read_prompts(args.prompts, say)
+    if str(items[0]).startswith('{"'):
+        say(f"warning: {args.prompts} is read as plain text; JSON Lines needs a name in .jsonl")
+    return items
 
 
-def open_run(args: argparse.Namespace) -> Run:
-    run = common.open_run(args)
-    check_against(run, args.requests)  # before any head is fitted
-    if run.tokenizer.chats and not any(request.answer for request in args.requests):
-        say("this model has a chat template: add --chat to have the prompt answered")
-    return run
+def plan_fully() -> None:
+    parser = plan.make_parser()
+    add_flags(parser)
+    args = parser.parse()
+    check_flags(args)
+    imply_flags(args)
+    items = prompts_of(args)
+    options = options_of(args)
+    requests = requests_of(items, **options)  # which refuses all that it can without a model
+    options["only"] = args.only and open_scope(args.only)
 
+    def open_run(args: argparse.Namespace) -> Run:
+        run = common.open_run(args)
+        check_against(run, requests)  # before any head is fitted
+        if run.tokenizer.chats and not any(request.answer for request in requests):
+            say("this model has a chat template: add --chat to have the prompt answered")
+        return run
 
-def show(planner: Planner, args: argparse.Namespace) -> None:
+    planner = plan.planner_from(args, open_run)
     if args.rudder:
-        planner = replace(planner, run=with_rudder(planner.run, planner.tasks))
+        planner.run = with_rudder(planner.run, planner.tasks)
     if args.subgoal:
         planner = with_subgoal(planner, planner.tasks)
     if args.compile:
         compile_blocks(planner.run.model.encoder)
-    options = options_of(args) | {"only": args.only}
+    show(replace(extended(planner), speculate=args.speculate), items, options, args)
 
-    def print_text(each: Planner, prompt: str, seed: int) -> None:
+
+def show(
+    planner: Planner, items: list[Any], options: dict[str, Any], args: argparse.Namespace
+) -> None:
+    def print_text(each: plan.Planner, prompt: str, seed: int) -> None:
         if each is planner:
-            [job] = prepare(each, prompt, **options | {"seed": seed})
-            print_job(each, job, args.trace)
+            [job] = prepare(planner, prompt, **options | {"seed": seed})
+            print_job(planner, job, args.trace)
         else:  # the free text beside it has no limits
             kept = {name: options[name] for name in ("tokens", "ignore_eos", "chat", "system")}
-            [job] = prepare(each, prompt, seed=seed, **kept)
-            print_job(each, job)
+            free = extended(each)
+            [job] = prepare(free, prompt, seed=seed, **kept)
+            print_job(free, job)
 
     if args.interactive:
         converse(planner, options)
     elif args.prompts and args.trace:
-        for job in prepare(planner, args.items, **options):
+        for job in prepare(planner, items, **options):
             print_job(planner, job, trace=True)
     elif args.prompts or args.json or args.samples > 1:
-        print_finished(planner, prepare(planner, args.items, **options), args)
+        print_finished(planner, prepare(planner, items, **options), args)
+    elif args.prompt is None:
+        plan.compare(planner, args.seed, print_text)
     else:
-        plan.print_texts(planner, args, print_text)
+        print_text(planner, args.prompt, args.seed)
 
 
 def print_job(planner: Planner, job: Job, trace: bool = False) -> None:

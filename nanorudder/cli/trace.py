@@ -11,7 +11,7 @@ from nanorudder.speed.speculation import GuessingPrefixes
 from nanorudder.writing.generate import write
 from nanorudder.writing.jobs import Job, labelled
 from nanorudder.writing.passes import Progress
-from plan import Planner
+from nanorudder.writing.planner import Planner
 from runs import Run
 
 AHEAD = 3  # imagined tokens that are shown

@@ -4,6 +4,7 @@
 """
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -18,7 +19,7 @@ GAIN = 2  # times a heading's size in training: more steers harder, and reads wo
 
 
 @torch.inference_mode(False)
-def with_rudder(run: Run, tasks: list[Cost]) -> Run:
+def with_rudder(run: Run, tasks: Sequence[Cost]) -> Run:
     """A copy of the run whose heading is the move of h that leads to the tasks."""
     model = copy.deepcopy(run.model)
     if not isinstance(model.encoder, RudderEncoder):

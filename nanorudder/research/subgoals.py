@@ -9,7 +9,9 @@ distance to the subgoal is one more term of the energy.
     python plan.py --run out/wm1n2-sz1 --subgoal
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -25,10 +27,11 @@ from runs import Run
 WEIGHT = 2.0  # of the term
 LENGTH = 2 * MACRO**0.5  # twice the usual: a new subject is an unusual macro-action
 ITERATIONS = 3
+AnyKind = TypeVar("AnyKind", bound=Planner)
 
 
 @torch.enable_grad()
-def best_chunk(run: Run, tasks: list[Cost], subject: Tensor, length: float = LENGTH) -> Tensor:
+def best_chunk(run: Run, tasks: Sequence[Cost], subject: Tensor, length: float = LENGTH) -> Tensor:
     """From where the texts are heading (R, C), the best next chunk's state, white and centred."""
     assert isinstance(run.model, Variant) and run.model.level2
     level2 = run.model.level2
@@ -50,7 +53,7 @@ def best_chunk(run: Run, tasks: list[Cost], subject: Tensor, length: float = LEN
     return level2.readout(level2(s, macro)).detach()
 
 
-def with_subgoal(planner: Planner, tasks: list[Cost], length: float = LENGTH) -> Planner:
+def with_subgoal(planner: AnyKind, tasks: Sequence[Cost], length: float = LENGTH) -> AnyKind:
     """The planner with one more term, which heads for these tasks by way of level 2."""
     run = planner.run
     if not (isinstance(run.model, Variant) and run.model.level2):

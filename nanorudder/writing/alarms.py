@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from console import InputError
-from costs import MARGIN, Cost
+from costs import MARGIN
+from nanorudder.writing.planner import Cost, Planner
 from nanorudder.writing.requests import Request
 from nanorudder.writing.terms import TextCosts
-from plan import Drafts, Planner
+from plan import Drafts
 
 RING = 0.3  # the `guarded` figure above which a guardrail has rung
 RATE = 0.1  # of a guardrail's moving average: higher rings sooner, and more often in vain

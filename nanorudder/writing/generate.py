@@ -21,9 +21,9 @@ from nanorudder.writing.healing import healed
 from nanorudder.writing.hint import hint_for
 from nanorudder.writing.jobs import Continuation, Job, Track, labelled
 from nanorudder.writing.passes import Progress, Writer, first_settings
+from nanorudder.writing.planner import Planner, extended
 from nanorudder.writing.requests import Prompts, Request, check_against, limit_of, requests_of
 from nanorudder.writing.scope import scoped
-from plan import Planner
 
 BATCH = 64  # drafts written at once: more is faster, and takes more memory
 BATCH_TOKENS = 20_000  # in their cache together
@@ -151,7 +151,7 @@ def warn_of_failed_tasks(planner: Planner, jobs: list[Job]) -> None:
 
 
 def generate(
-    planner: Planner,
+    planner: plan.Planner,
     prompts: Prompts,
     tokens: int | None = None,
     *,
@@ -163,6 +163,7 @@ def generate(
     A prompt is a string, a list of messages, or a dict with `prompt` or `messages` and its own
     `require`, `end_with`, `match` or `schema`. `watch` sees every step of the search.
     """
+    planner = extended(planner)
     jobs = prepare(planner, prompts, tokens, **options)
     for progress in write(planner, jobs, quiet=watch is not None):
         if watch and progress:
@@ -171,9 +172,10 @@ def generate(
 
 
 def stream(
-    planner: Planner, prompt: Prompts, tokens: int | None = None, **options: Any
+    planner: plan.Planner, prompt: Prompts, tokens: int | None = None, **options: Any
 ) -> Iterator[str]:
     """The text that `generate` would give, piece by piece, as soon as none can be taken back."""
+    planner = extended(planner)
     jobs = prepare(planner, prompt, tokens, **options)
     if len(jobs) != 1:
         raise InputError("stream takes one prompt")

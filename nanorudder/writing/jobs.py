@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 import console
-from costs import Cost
 from nanorudder.limits.layer import Layer
 from nanorudder.writing.alarms import RING, Figures, figures_of
+from nanorudder.writing.planner import Cost, Planner
 from nanorudder.writing.requests import Request
-from plan import Planner
 from wm import surprise
 
 

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 import torch
 
 import plan
-from costs import Cost
 from nanorudder.limits.bans import Ban
 from nanorudder.limits.closing import closing, why_unmatched
 from nanorudder.limits.layer import after_all, find
@@ -31,9 +30,10 @@ from nanorudder.writing.alarms import RING
 from nanorudder.writing.drafts import Drafts
 from nanorudder.writing.hint import Hinted, hint_for
 from nanorudder.writing.jobs import Job, Moment, Track, labelled
+from nanorudder.writing.planner import Cost, Planner
 from nanorudder.writing.requests import Request
 from nanorudder.writing.terms import Doomed, TextCosts, blocked, with_terms
-from plan import Planner, Settings, Step
+from plan import Settings, Step
 from wm import Prefixes
 
 ROUND = 7_919_001  # between the seeds of a text's passes, for each token written before

@@ -21,7 +21,9 @@ from costs import Cost, learned
 from disk import DATA
 from nanorudder.models.adapter import Adapter, BorrowedPrefixes
 from nanorudder.models.tokenizer import BorrowedTokenizer
-from plan import GAMMA, MIN_P, NEVER, RECENT, Planner
+from nanorudder.writing.planner import Planner
+from nanorudder.writing.terms import token_tasks
+from plan import GAMMA, MIN_P, NEVER, RECENT
 from runs import Run
 from train import take_background
 from wm import Prefixes, WorldModel, sample
@@ -78,7 +80,7 @@ class Processor:
     @torch.no_grad()
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         run = self.planner.run
-        if not (self.planner.tasks or self.planner.guards):
+        if self.settings.mode == "free":  # there is nothing to steer for
             return scores
         # `generate` tells a processor neither its model nor its settings, so read its variables.
         for call in (f.f_locals for f, _ in walk_stack(None) if f.f_code.co_name == "generate"):
@@ -123,6 +125,9 @@ def logits_processor(
     finally:
         model.train(was_training)
     planner = Planner(run, wanted, forbidden, mode="gradient", gamma=gamma, min_p=min_p)
+    aims = token_tasks(planner)
+    planner.terms += aims
+    planner.floored += aims
     if not planner.tasks:  # it has no gate, and a guardrail that is never touched changes nothing
         planner.terms.remove(plan.echo)
         planner.min_p = 0

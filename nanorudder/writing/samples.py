@@ -6,9 +6,9 @@ import torch
 
 from nanorudder.writing.generate import job_for, warn_of_failed_tasks, warn_of_faults, write
 from nanorudder.writing.jobs import Continuation, Job
+from nanorudder.writing.planner import Planner
 from nanorudder.writing.requests import Request
-from nce_train import CONTINUATION, PREFIX, Residual, energy, open_residual, text_features
-from plan import Planner
+from nce_train import CONTINUATION, PREFIX, Residual, energy, text_features
 
 STRIDE = 1_000_003  # between the seeds of one prompt's samples, far from its neighbours'
 
@@ -41,10 +41,7 @@ def best_of(planner: Planner, request: Request, count: int) -> Job:
         pass
     valid = [job for job in rivals if job.result.satisfied] or rivals
     valid = [job for job in valid if not job.fault] or valid
-    residual = planner.residual
-    if not isinstance(residual, Residual):
-        residual = open_residual(planner.run, residual)
-    if residual:
+    if residual := planner.residual:
         best = valid[resample([residual_energy(residual, j.result) for j in valid], request.seed)]
     else:
         best = min(valid, key=lambda job: sum(job.result.energy.values()))

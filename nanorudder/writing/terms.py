@@ -6,7 +6,8 @@
     linger    on a way round, drives the text right off the forbidden subject
     owed      keeps drafts from putting their requirements off
 
-A cost on text adds to `task` or to `guardrail`, whenever drafts are compared.
+A task on tokens alone adds to `task`. A cost on text adds to `task` or to `guardrail`, whenever
+drafts are compared.
 
 Shapes: R rows, K candidates, S states, N wanted tokens, C state width, V vocabulary.
 """
@@ -21,13 +22,14 @@ from torch import Tensor
 
 import plan
 from console import InputError, several
-from costs import Cost, ownership
+from costs import ownership
 from nanorudder.limits.bans import Ban
 from nanorudder.limits.layer import find
 from nanorudder.limits.words import ends_sentence
 from nanorudder.speed.speculation import shortlist
+from nanorudder.writing.planner import Cost, Planner
 from nanorudder.writing.requests import Request
-from plan import Drafts, Planner, Settings, Term
+from plan import Drafts, Settings, Term
 from runs import Run
 
 SUBJECT = 0.6  # weight of keeping to the prompt's subject: more keeps it, and repeats the prompt
@@ -69,6 +71,16 @@ def subject_term(run: Run, requests: list[Request], drafts: int) -> list[Term]:
         return (SUBJECT * distance + plan.ECHO * copies) * goals.any(-1)
 
     return [subject]
+
+
+def token_tasks(planner: Planner) -> list[Term]:
+    """The term for the tasks that read tokens alone, if there are any."""
+    costs = [cost for cost in planner.tasks if not (cost.reads_states or cost.text)]
+
+    def task(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
+        return torch.stack([cost.weight * (1 - cost.own(tokens)) for cost in costs]).norm(dim=0)
+
+    return [task] if costs and planner.action else []
 
 
 def lead_up(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
@@ -187,9 +199,9 @@ def with_terms(
     """The planner with the terms that a batch needs. Only a way round has `doomed` tokens."""
     terms = list(planner.terms)
     draft_terms = list(planner.draft_terms)
-    aims: list[Term] = []  # which keep to the floor, as a task does
+    aims = token_tasks(planner)  # which keep to the floor, as a task does
     proposal = planner.proposal
-    if any(cost.text for cost in planner.tasks + planner.guards):
+    if any(cost.text for cost in [*planner.tasks, *planner.guards]):
         draft_terms += [texts.task, texts.guardrail]
     if settings.mode == "energy":
         if planner.guards or requests[0].bans:
