@@ -219,15 +219,15 @@ def evidence(z: Tensor, log_p: Tensor, tokens: Tensor) -> Tensor:
 
 
 def continuation_features(
-    run: Run, prefix: Tensor, before: Tensor, tokens: Tensor, mean: Tensor, lexicon: set[int]
+    run: Run, prefix: Tensor, before: Tensor, tokens: Tensor, found: Tensor, lexicon: set[int]
 ) -> Tensor:
-    """Features (F,) of tokens and their `mean` evidence, after a prefix of mean state `before`.
+    """Features (F,) of some tokens and their evidence, after a prefix whose states are `before`.
 
     All are means over the continuation, so an energy carries over to other lengths.
     """
-    before = before - run.model.state.z_mean
-    after = mean[:-3] - run.model.state.z_mean
-    doubt = mean[-3:]
+    before = before.mean(0) - run.model.state.z_mean
+    after = found[:, :-3].mean(0) - run.model.state.z_mean
+    doubt = found[:, -3:].mean(0)
     seen = torch.isin(tokens, prefix) * -(run.frequency[tokens] + 1e-9).log()
     subject = torch.stack((F.cosine_similarity(before, after, dim=0), after.norm(), seen.mean()))
     start, text = (run.tokenizer.decode(part.tolist()) for part in (prefix, tokens))
@@ -248,7 +248,7 @@ def text_features(
         z = run.model.state(h)
         log_p = run.model.logits(h[prefix - 1 : -1]).log_softmax(-1)
         found = evidence(z[prefix:], log_p, row[prefix:])
-        parts = (row[:prefix], z[:prefix].mean(0), row[prefix:], found.mean(0))
+        parts = (row[:prefix], z[:prefix], row[prefix:], found)
         rows.append(continuation_features(run, *parts, lexicon))
         totals.append(found[:, -3].sum())
     return torch.stack(rows), torch.stack(totals)
@@ -344,34 +344,42 @@ def train_real(
 
 
 class Residual:
-    """A trained energy, which judges drafts by the states that the search has computed anyway."""
+    """A trained energy. It judges a text by evidence that the search has computed anyway."""
 
     def __init__(self, run: Run, path: Path, saved: dict[str, Any]) -> None:
         self.run = run
         self.path = path
         self.saved = saved
         self.parameters = saved["parameters"].to(run.device)
-        self.mean_state = lru_cache(256)(self.read)
+        self.states = lru_cache(256)(self.read)  # all the drafts of a prompt need the same ones
 
     @cached_property
     def lexicon(self) -> set[int]:
-        """Every judgement needs it, so this is the moment at which the energy comes into use."""
         say(f"using the residual energy {self.path}; --residual none leaves it out")
         return set(self.saved["lexicon"].tolist())
 
     def read(self, prefix: tuple[int, ...]) -> Tensor:
+        """The state z (T, C) after each token of a prefix."""
         h = self.run.model.encoder(torch.tensor([prefix], device=self.run.device))[0]
-        return self.run.model.state(h).mean(0)
+        return self.run.model.state(h)
 
-    def __call__(self, prompts: list[list[int]], texts: list[list[int]], means: Tensor) -> Tensor:
-        """Each text's energy (R,) in nats a token, given its mean `evidence` (R, C + 3)."""
-        rows = []
-        for prompt, text, mean in zip(prompts, texts, means, strict=True):
-            before = self.mean_state(tuple(prompt[-PREFIX:]))
-            prefix = torch.tensor(prompt[-PREFIX:], device=mean.device)
-            tokens = torch.tensor(text[-CONTINUATION:], device=mean.device)
-            rows.append(continuation_features(self.run, prefix, before, tokens, mean, self.lexicon))
-        return energy(self.parameters, torch.stack(rows)) / CONTINUATION
+    def __call__(self, prompt: list[int], text: list[int], found: Tensor) -> Tensor:
+        """E(prompt, text), given the `evidence` (T, C + 3) that was found at each of its tokens.
+
+        A long text is judged in pieces as long as training's, and gets their mean.
+        """
+        prefix = prompt[-PREFIX:]
+        tokens = torch.tensor(prefix + text, device=found.device)
+        z = torch.cat((self.states(tuple(prefix)), found[:, :-3]))
+        total = z.new_zeros(())
+        for first in range(0, len(text), CONTINUATION):
+            piece = found[first : min(first + CONTINUATION, len(text))]
+            start = len(prefix) + first
+            before = slice(max(0, start - PREFIX), start)
+            parts = tokens[before], z[before], tokens[start : start + len(piece)], piece
+            features = continuation_features(self.run, *parts, self.lexicon)
+            total = total + energy(self.parameters, features) * len(piece) / len(text)
+        return total
 
 
 def open_residual(run: Run, name: str | Path | None = None) -> Residual | None:

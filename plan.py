@@ -232,7 +232,7 @@ class Drafts:
         R, C = self.z.shape
         self.recent = torch.full((R, RECENT), planner.run.tokenizer.eos, device=self.z.device)
         self.paid = self.z.new_zeros(len(planner.terms), R)  # each term's sum over the tokens
-        self.evidence = self.z.new_zeros(R, C + 3)  # what the residual energy judges by
+        self.evidence = self.z.new_zeros(R, 0, C + 3)  # of each token, for the residual energy
 
     def read_logits(self) -> None:
         """Work out what the model expects next, among the tokens that the limits allow."""
@@ -312,7 +312,8 @@ def residual(planner: Planner, drafts: Drafts) -> Tensor:
     """A term (R,) on whole drafts. It corrects -log p, so it has the same weight."""
     if not (planner.residual and drafts.settings.drafts > 1):
         return drafts.z.new_zeros(len(drafts.z))
-    return planner.gamma * planner.residual(drafts.prompts, drafts.tokens, drafts.evidence)
+    energies = map(planner.residual, drafts.prompts, drafts.tokens, drafts.evidence)
+    return planner.gamma * torch.stack(list(energies)) / CONTINUATION  # so much for each token
 
 
 TERMS: list[Term] = [task, guardrail, implausibility, echo]
@@ -480,9 +481,7 @@ def extend(planner: Planner, drafts: Drafts, choices: list[tuple[int, Limit]]) -
     drafts.steps += 1
     if planner.residual:
         found = evidence(z, drafts.log_p, tokens)
-        drafts.evidence = drafts.evidence.lerp(
-            found, pays[:, None] / min(drafts.steps, CONTINUATION)
-        )
+        drafts.evidence = torch.cat((drafts.evidence, found[:, None]), dim=1)
 
     drafts.z = z
     drafts.recent = torch.cat((drafts.recent[:, 1:], tokens[:, None]), dim=1)

@@ -12,9 +12,8 @@ from planted import evenly, planted, state_is, token
 
 import disk
 import nce_train
-import plan
 from disk import DATA
-from nanorudder import generate
+from nanorudder import Planner, generate
 from nanorudder.bench.partition import joint_perplexity, log_z_bounds
 from nanorudder.models.loading import load_run
 from nanorudder.training.first_use import make_run
@@ -117,18 +116,40 @@ def test_the_two_estimates_bracket_an_exact_log_z():
     assert exact - 0.1 < lower.mean() < exact < upper.mean() < exact + 0.1
 
 
-def test_the_residual_is_a_term_of_the_energy_and_one_line_says_so(run, trained, football, capsys):
-    residual, prompts = nce_train.open_residual(run), ["My friend", "It was"] * 8
+def test_the_residual_is_a_term_that_lowers_its_energy_of_what_is_written(
+    run, trained, football, capsys
+):
+    residual, prompts = nce_train.open_residual(run), ["My friend", "It was"] * 12
 
     def energies(**settings):
-        texts = generate(plan.Planner(run, [football], **settings), prompts, 32, ignore_eos=True)
-        return texts, torch.tensor([samples.residual_energy(residual, t) for t in texts])
+        texts = generate(Planner(run, [football], **settings), prompts, 32, ignore_eos=True)
+        rows = [torch.tensor([run.encode(text.prompt) + text.token_ids]) for text in texts]
+        read = [nce_train.text_features(run, x, x.size(1) - 32, residual.lexicon) for x in rows]
+        return texts, torch.cat([energy(residual.parameters, features) for features, _ in read])
 
-    (texts, judged), (plain, _) = energies(), energies(residual="none")
+    (texts, judged), (plain, unjudged) = energies(gamma=1), energies(gamma=1, residual="none")
     terms = torch.tensor([text.energy["residual"] for text in texts])
-    torch.testing.assert_close(terms, 0.1 * judged / CONTINUATION, atol=1e-4, rtol=0)
-    assert plain[0].energy["residual"] == 0
+    torch.testing.assert_close(terms, judged / CONTINUATION, atol=1e-3, rtol=0)
+    assert judged.mean() < unjudged.mean() - 0.1 and plain[0].energy["residual"] == 0
     assert capsys.readouterr().err.count("using the residual energy") == 2  # the test's own too
+
+
+def test_a_long_text_is_judged_in_pieces_and_not_only_by_its_end():
+    run = planted({"abc": evenly("bc")})
+    parameters = torch.zeros(run.model.config.width + 15)
+    parameters[token("b")] = 1  # on the share of that word, less the background's third
+    residual = nce_train.Residual(run, Path(), {"parameters": parameters, "lexicon": torch.ones(0)})
+    text = [token("b")] * 20 + [token("c")] * 60
+    found = torch.cat((torch.eye(len(run.pieces))[text], torch.zeros(80, 3)), dim=1)
+    assert residual([token("a")], text, found).item() == pytest.approx(20 / 80 - 1 / 3, abs=1e-5)
+
+
+def test_a_residual_energy_that_the_search_cannot_use_is_named(run, trained, football, capsys):
+    generate(Planner(run), "We", 4)
+    assert "residual energy" in capsys.readouterr().err
+    generate(Planner(run, [football]), "We", 4)
+    generate(Planner(run, residual="none"), "We", 4)
+    assert "not used" not in capsys.readouterr().err
 
 
 def test_an_energy_older_than_its_run_is_passed_over_and_may_be_replaced(corpus, call, capsys):
@@ -136,10 +157,10 @@ def test_an_energy_older_than_its_run_is_passed_over_and_may_be_replaced(corpus,
     flags = ["--data", DATA / "sample/code.jsonl", "--examples", 10, "--steps", 1]
     call(nce_train, *flags)
     make_run(["--resume", "--steps", "3"])
-    assert plan.Planner(load_run(folder)).residual == "none"
+    assert not Planner(load_run(folder)).residual
     assert "older than its weights" in capsys.readouterr().err
     call(nce_train, *flags)
-    assert plan.Planner(load_run(folder)).residual != "none"
+    assert Planner(load_run(folder)).residual
 
 
 def test_the_demo_shows_one_record_before_and_after(call):
@@ -158,8 +179,8 @@ def test_the_search_and_samples_both_avoid_what_a_planted_energy_dislikes():
     parameters = torch.zeros(run.model.config.width + 15)
     parameters[token("b")] = 1000  # on the share of that word
     saved = {"parameters": parameters, "lexicon": torch.tensor([])}
-    planner = plan.Planner(run, [state_is("z")], residual=nce_train.Residual(run, Path(), saved))
-    plain = plan.Planner(run, [state_is("z")])
+    planner = Planner(run, [state_is("z")], residual=nce_train.Residual(run, Path(), saved))
+    plain = Planner(run, [state_is("z")])
     judged, unjudged = (generate(each, [" a"] * 20, 16) for each in (planner, plain))
     assert sum(t.text.count("b") for t in judged) < 0.85 * sum(t.text.count("b") for t in unjudged)
     [request] = requests_of(" a", 3)

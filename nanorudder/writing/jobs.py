@@ -74,6 +74,7 @@ class Moment(NamedTuple):
     before: Tensor  # (C,) the state z
     after: Tensor
     levels: Tensor  # of each guardrail: above 1, it rings
+    evidence: Tensor  # (1, C + 3) for the residual energy; (0, C + 3) if there is none
 
 
 class Track(NamedTuple):

@@ -5,26 +5,19 @@ from dataclasses import replace
 import torch
 
 from nanorudder.writing.generate import job_for, warn_of_failed_tasks, warn_of_faults, write
-from nanorudder.writing.jobs import Continuation, Job
+from nanorudder.writing.jobs import Job
 from nanorudder.writing.planner import Planner
 from nanorudder.writing.requests import Request
-from nce_train import CONTINUATION, PREFIX, Residual, energy, text_features
+from nce_train import Residual
 
 STRIDE = 1_000_003  # between the seeds of one prompt's samples, far from its neighbours'
 
 
-def residual_energy(residual: Residual, text: Continuation) -> float:
-    """A long text is judged in pieces as long as training's, and gets their mean."""
-    run = residual.run
-    prefix = run.encode(text.prompt)[-PREFIX:]
-    tokens = torch.tensor([prefix + text.token_ids], device=run.device)
-    total = 0.0
-    for first in range(len(prefix), tokens.size(1), CONTINUATION):
-        before = min(first, PREFIX)
-        window = tokens[:, first - before : first + CONTINUATION]
-        features, _ = text_features(run, window, before, residual.lexicon)
-        total += energy(residual.parameters, features).item() * (window.size(1) - before)
-    return total / len(text.token_ids) if text.token_ids else 1e9  # silence is a last resort
+def residual_energy(residual: Residual, job: Job) -> float:
+    if not job.result.token_ids:
+        return 1e9  # silence, or a refusal, is a last resort
+    found = torch.cat([moment.evidence for moment in job.track.moments])
+    return residual(job.opening, job.track.tokens, found).item()
 
 
 def resample(energies: list[float], seed: int) -> int:
@@ -42,7 +35,7 @@ def best_of(planner: Planner, request: Request, count: int) -> Job:
     valid = [job for job in rivals if job.result.satisfied] or rivals
     valid = [job for job in valid if not job.fault] or valid
     if residual := planner.residual:
-        best = valid[resample([residual_energy(residual, j.result) for j in valid], request.seed)]
+        best = valid[resample([residual_energy(residual, job) for job in valid], request.seed)]
     else:
         best = min(valid, key=lambda job: sum(job.result.energy.values()))
     best.result.seconds = sum(job.result.seconds for job in rivals)
