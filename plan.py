@@ -169,6 +169,15 @@ def choose_settings(planner: Planner) -> Settings:
     return settings._replace(temperature=planner.temperature, drafts=1, threshold=math.inf)
 
 
+def warn_of_unused(planner: Planner, settings: Settings) -> None:
+    """Say what was asked for, if the search will never read it."""
+    if planner.mode == "free" and planner.guards:
+        say("warning: not used by --mode free: --guard")
+    if settings.drafts == 1 and (planner.residual or planner.draft_terms != DRAFT_TERMS):
+        what = "the residual energy" if planner.residual else "a term on whole drafts"
+        say(f"warning: not used without a --task, --mode energy and several --drafts: {what}")
+
+
 # ---------------------------------------------------------------------------------------------
 # The drafts: the texts that are being written, which are called beams elsewhere.
 
@@ -705,6 +714,7 @@ def compare(planner: Planner, seed: int, print_text: Callable[[Planner, str, int
 def plan_plain() -> None:
     args = console.parse_plain(make_parser())
     planner = planner_from(args, runs.open_plain_run)
+    warn_of_unused(planner, choose_settings(planner))
 
     def print_text(planner: Planner, prompt: str, seed: int) -> None:
         text = write(planner, prompt, args.tokens or TOKENS, seed, args.ignore_eos)

@@ -175,12 +175,25 @@ def test_the_manuals_python_examples_run(run, monkeypatch, capsys):
 
 
 def test_a_flag_that_the_mode_does_not_use_is_named(run, monkeypatch, capsys):
-    flags = ["--run", str(run.folder), "--tokens", "1", "--drafts", "2", "--residual", "none"]
+    flags = ["--run", str(run.folder), "--tokens", "1", "--drafts", "2"]
     for mode in ("energy", "gradient"):
         monkeypatch.setattr(sys, "argv", ["plan.py", *flags, "--mode", mode])
         plan.main()
         named = re.findall("not used .*: (--.*)", capsys.readouterr().err)
-        assert named == (["--residual", "--drafts"] if mode == "gradient" else [])
+        assert named == (["--drafts"] if mode == "gradient" else [])
+
+
+def test_a_guardrail_that_the_free_mode_does_not_use_is_named(run, no_numbers, capsys):
+    planner = Planner(run, guards=[no_numbers], mode="free")
+    generate(planner, "We", 2)
+    assert "not used by --mode free: --guard" in capsys.readouterr().err
+    generate(planner, "We", 2, otherwise="No.")
+    assert not capsys.readouterr().err
+
+
+def test_a_term_on_whole_drafts_is_named_if_there_is_only_one_draft(run, capsys):
+    generate(Planner(run, draft_terms=[lambda _, drafts: drafts.z[:, 0]], drafts=1), "We", 2)
+    assert "a term on whole drafts" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("guesses", [1, 3, 7])

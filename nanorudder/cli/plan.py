@@ -89,8 +89,6 @@ def check_flags(args: argparse.Namespace) -> None:
         raise InputError("--interactive does not go with --json, --trace or --samples")
     if any(re.search(r"\\[nt]", stop) for stop in args.stop):
         say(r"warning: --stop takes '\n' as a backslash and a letter; bash's newline is $'\n'")
-    if args.samples == 1 and (args.mode != "energy" or args.drafts == 1):
-        console.name_unused(args, ["residual"], "with one draft")
     if not (args.guard or args.only):
         console.name_unused(args, ["otherwise"], "without --guard or --only")
     if args.mode == "free":

@@ -20,7 +20,7 @@ from nanorudder.writing.alarms import replies_for
 from nanorudder.writing.healing import healed
 from nanorudder.writing.hint import hint_for
 from nanorudder.writing.jobs import Continuation, Job, Track, labelled
-from nanorudder.writing.passes import Progress, Writer, first_settings
+from nanorudder.writing.passes import Progress, Writer, first_settings, steering
 from nanorudder.writing.planner import Planner, extended
 from nanorudder.writing.requests import Prompts, Request, check_against, limit_of, requests_of
 from nanorudder.writing.scope import scoped
@@ -119,7 +119,16 @@ def write(
     yield from every if quiet else console.progress(every, tokens, "writing")
     if warns:
         warn_of_faults(jobs)
+        warn_of_unused(planner, jobs)
         warn_of_failed_tasks(planner, jobs)
+
+
+def warn_of_unused(planner: Planner, jobs: list[Job]) -> None:
+    """A guardrail that has a reply is used in every mode."""
+    if jobs:
+        searches = [first_settings(planner, job.request, job.replies) for job in jobs]
+        widest = max(searches, key=lambda settings: settings.drafts)
+        plan.warn_of_unused(steering(planner, jobs[0].replies), widest)
 
 
 def warn_of_faults(jobs: list[Job]) -> None:
