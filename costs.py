@@ -22,8 +22,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from pathlib import Path
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +33,7 @@ import disk
 import runs
 from console import InputError, checked, say
 from disk import read_examples, tidy
-from runs import Run
+from runs import Run, fitted_once, per_run
 from wm import Critic, Head, fit_transition, sample, whitener
 
 # Shapes: N states, T tokens, C state width, V vocabulary.
@@ -42,6 +41,7 @@ from wm import Critic, Head, fit_transition, sample, whitener
 TARGET = 0.65  # closeness at which a task is done: higher is surer of the topic, and less fluent
 MARGIN = 0.4  # ordinary text scatters around zero; without a margin a guardrail would push on it
 OWN = 0.3  # tokens score around zero too; from this closeness, one counts as the examples' own
+RARE = 3e-4  # a commoner token, such as " the" or " who", mostly holds a sentence together
 SURE = 0.8  # what a common token needs for that: forbidding "who" or "then" would cost fluency
 DREAMS = 30  # continuations, shared between the examples and the counter-examples
 DREAM_TOKENS = 32
@@ -50,22 +50,7 @@ FAVOURITES = 0.002  # the share of the vocabulary whose mean gain is scaled to 1
 PAIRED = 0.4  # the likeness of their words from which two sentences are one, with changes
 SEPARATES = 0.75  # held-out accuracy below which a head gets a warning
 Closeness = Callable[[Tensor], Tensor]  # states (..., C) to (...), differentiable
-Result = TypeVar("Result")
 Text = tuple[Tensor, Tensor]  # tokens (T,), and the state z (T, C) after each
-
-
-def per_run(function: Callable[..., Result]) -> Callable[..., Result]:
-    """Like functools.cache for a function of a run, but it does not keep the run in memory."""
-    known: WeakKeyDictionary[Run, dict[tuple, Result]] = WeakKeyDictionary()
-
-    def cached(run: Run, *arguments: Any) -> Result:
-        results = known.setdefault(run, {})
-        if arguments not in results:
-            with torch.inference_mode(False):  # or no gradient could pass through the result
-                results[arguments] = function(run, *arguments)
-        return results[arguments]
-
-    return cached
 
 
 @dataclass(eq=False)
@@ -253,7 +238,7 @@ def fit_action_head(run: Run, examples: list[str], counters: list[str], move: Te
 
     if not paired(examples, counters):
         gains = token_gains(run, move)
-        return gains * (run.content | (gains > SURE))
+        return gains * ((run.frequency < RARE) & ~run.ends | (gains > SURE))
     used = counts(examples)
     other = counts(counters)
     return token_likeness(run, used * (other == 0), other * (used == 0))
@@ -318,13 +303,6 @@ def check_name(name: str) -> None:
         read_examples(name)
 
 
-def method() -> str:
-    """Changes whenever the fitting might: with its code, and with this file's constants."""
-    code = [(disk.HERE / f"{name}.py").read_bytes() for name in ("costs", "runs", "wm", "bpe")]
-    numbers = {k: v for k, v in globals().items() if k.isupper() and isinstance(v, int | float)}
-    return disk.digest((code, numbers))
-
-
 def open_head(
     run: Run,
     name: str | Sequence[str],
@@ -337,7 +315,7 @@ def open_head(
     label = os.fspath(name) if isinstance(name, str | os.PathLike) else ""
     path = Path(label or "sentences")
     if path.suffix == ".pt":
-        saved = disk.load_file(path, "head")
+        saved = disk.load_file(path, "head") | {"path": path}
     else:
         sentences = read_examples(name)
         label = label or sentences[0][0]
@@ -346,12 +324,7 @@ def open_head(
             say(f"fitting the head '{label}'")
             return fit(run, *sentences, *settings)
 
-        if run.folder is None:  # a run that lives only in memory
-            saved = fitted()
-        else:
-            key = disk.digest((sentences, settings, run.identity, method()))
-            path = run.folder / "heads" / f"{path.stem[:40]}-{key}.pt"
-            saved = disk.cached_file(path, "head", fitted)
+        saved = fitted_once(run, path.stem, "head", (sentences, settings), fitted)
     if saved["run"] != run.identity:
         raise InputError(f"{path} was fitted on another run than {run.folder}")
     if saved["accuracy"] < SEPARATES:
@@ -359,7 +332,7 @@ def open_head(
             f"warning: the head '{label}' does not separate (held-out accuracy "
             f"{saved['accuracy']:.2f}); give it more examples, or more distinctive ones"
         )
-    return restore(run, saved["weights"], saved["hidden"]), saved | {"path": path, "name": label}
+    return restore(run, saved["weights"], saved["hidden"]), saved | {"name": label}
 
 
 @per_run
@@ -370,11 +343,7 @@ def open_critic(run: Run, discount: float) -> Critic:
         with console.seeded(0, run.device):
             return {"transition": fit_transition(run.model, run.background)}
 
-    if run.folder is None or not os.access(run.folder, os.W_OK):
-        saved = fitted()
-    else:
-        path = run.folder / "heads" / f"critic-{disk.digest((run.identity, method()))}.pt"
-        saved = disk.cached_file(path, "critic", fitted)
+    saved = fitted_once(run, "critic", "critic", (), fitted)
     return Critic(saved["transition"], run.model.state.z_mean, discount)
 
 

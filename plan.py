@@ -30,7 +30,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -41,9 +41,9 @@ import disk
 import runs
 from bpe import fitting_tokens, spellings
 from console import InputError, checked, say, visible
-from costs import Cost, check_name, heading, learned, open_critic, ownership, token_gains
+from costs import RARE, Cost, check_name, heading, learned, open_critic, ownership, token_gains
 from nce_train import CONTINUATION, Residual, evidence, open_residual
-from runs import Run
+from runs import Run, per_run
 from wm import Prefixes, gumbel
 
 # Shapes: B prompts, D drafts of each, R = B * D rows, K candidates for a token, S states after each
@@ -65,6 +65,7 @@ SHORTLIST = 256  # tokens that a route may use: more are truer, and slower
 # Sizes.
 RECENT = 128  # tokens within which echo notices a phrase,
 RECENT_WORDS = 40  # and a word: a long text has to be free to name its subject again
+STEM = 4  # first letters by which echo takes two tokens for the same word
 NEVER = -1e9  # the logit of a token that may not come; finite, so that differences are never NaN
 
 
@@ -302,11 +303,33 @@ def implausibility(planner: Planner, drafts: Drafts, tokens: Tensor, states: Ten
 def echo(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
     """ECHO for a token that repeats a content word, or that completes a repeat of three tokens."""
     run = planner.run
-    stems = run.stems[drafts.recent[:, -RECENT_WORDS:]]
-    used = torch.zeros_like(drafts.log_p).scatter(1, stems, 1)  # (R, V)
-    same_word = (used.gather(1, run.stems[tokens]) > 0) & run.content[tokens]
+    recent = stems(run)[drafts.recent[:, -RECENT_WORDS:]]
+    used = torch.zeros_like(drafts.log_p).scatter(1, recent, 1)  # (R, V)
+    same_word = (used.gather(1, stems(run)[tokens]) > 0) & content_words(run)[tokens]
     same_phrase = repeats_three(drafts, tokens, drafts.recent) & ~run.ends[tokens]
     return ECHO * (same_word | same_phrase)
+
+
+@per_run
+def content_words(run: Run) -> Tensor:
+    """(V,) true for a token such as " goal", and false for one such as " the".
+
+    Words that only hold a sentence together are both frequent and short. So a long word, such as
+    " government" in the news, has content even if it is frequent.
+    """
+    letters = run.frequency.new_tensor([max(1, len(piece.strip())) for piece in run.pieces])
+    return (run.frequency < RARE * letters) & ~run.ends
+
+
+@per_run
+def stems(run: Run) -> Tensor:
+    """(V,) a token's number, which is shared by content words that begin alike: " Goal", " goals"."""
+    first: dict[str | int, int] = {}
+    numbers = []
+    for token, is_content in enumerate(content_words(run).tolist()):
+        stem = run.pieces[token].strip().lower()[:STEM] if is_content else token
+        numbers.append(first.setdefault(stem, token))
+    return torch.tensor(numbers, device=run.device)
 
 
 def repeats_three(drafts: Drafts, tokens: Tensor, earlier: Tensor) -> Tensor:
@@ -581,10 +604,16 @@ def push(planner: Planner, drafts: Drafts, z: Tensor) -> Tensor:
     with torch.enable_grad():
         z = z.detach().requires_grad_()
         cost = on_states(planner, drafts, rollout(planner, drafts, z[:, None]))
-        move = -slope(cost, z) @ planner.run.metric
+        move = -slope(cost, z) @ covariance(planner.run)
     gains = token_gains(planner.run, move)
     strength = PUSH * cost.detach().clamp(0, 1)[:, None]  # it fades as the text arrives
     return strength * (ownership(gains) - ownership(-gains))
+
+
+@per_run
+def covariance(run: Run) -> Tensor:
+    """(C, C) of ordinary states. It turns a gradient into a move of the kind that they make."""
+    return (run.whitening @ run.whitening).cpu().inverse().to(run.device)
 
 
 def slope(cost: Tensor, x: Tensor) -> Tensor:
@@ -694,9 +723,9 @@ def planner_from(args: argparse.Namespace, open_run: Callable[..., Run]) -> Plan
     if args.heading is not None:
         tasks.append(heading(run, args.heading))
     guards = [learned(run, name, weight=weight, **how) for name, weight in forbidden]
-    flags = vars(args) | {"run": run, "residual": open_residual(run, args.residual)}
-    settings = {each.name: flags[each.name] for each in fields(Planner) if each.name in flags}
-    return Planner(tasks=tasks, guards=guards, **settings)
+    settings = {name: value for name, value in vars(args).items() if hasattr(Planner, name)}
+    settings["residual"] = open_residual(run, args.residual)
+    return Planner(run, tasks, guards, **settings)
 
 
 def compare(planner: Planner, seed: int, print_text: Callable[[Planner, str, int], None]) -> None:

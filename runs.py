@@ -13,12 +13,13 @@ import itertools
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from filelock import FileLock, Timeout  # which is installed with torch
@@ -27,14 +28,11 @@ from torch import Tensor
 from bpe import BPE, Tokenizer, pieces_of
 from console import InputError, Parser, needs_package, say
 from corpus import corpus_path
-from disk import check_writable, load_file, replacing, save_file, sweep
+from disk import HERE, cached_file, check_writable, digest, load_file, replacing, save_file, sweep
 from wm import Config, Encoder, Prefixes, WorldModel, whitener
 
 OUT = Path("out")
 LATEST = OUT / "latest"  # a text file that holds the path of the run saved last
-COMMON = 3e-4  # tokens more frequent than this hold a sentence together; the rest are its content
-STEM = 4  # first letters by which two tokens count as the same word
-MIXED = 256  # commonest tokens that an expected action mixes: more are truer, and slower
 
 
 @dataclass(eq=False)
@@ -95,22 +93,6 @@ class Run:
             return torch.eye(self.model.config.width, device=self.device)
         return whitener(self.ordinary)
 
-    @cached_property
-    def metric(self) -> Tensor:
-        """(C, C): turns a gradient into a move of the kind that real states make."""
-        return (self.whitening @ self.whitening).cpu().inverse().to(self.device)
-
-    @cached_property
-    def commonest(self) -> tuple[Tensor, Tensor]:
-        """The commonest tokens' rows of the token head, and their actions."""
-        tokens = self.frequency.argsort(descending=True)[:MIXED]
-        return self.model.encoder.token_head[tokens].float(), self.model.action(tokens)
-
-    def expected_action(self, z: Tensor) -> Tensor:
-        """The mean action of the tokens that are likely after a state, real or imagined."""
-        token_head, actions = self.commonest
-        return (self.model.state.to_h(z) @ token_head.T).softmax(-1) @ actions
-
     # Its tokens.
 
     @cached_property
@@ -125,20 +107,36 @@ class Run:
         tokens = torch.arange(len(self.frequency))
         return torch.isin(tokens, torch.tensor(self.tokenizer.ends)).to(self.device)
 
-    @cached_property
-    def content(self) -> Tensor:
-        """(V,): true for a token such as " goal", and false for one such as " the"."""
-        return (self.frequency < COMMON) & ~self.ends
 
-    @cached_property
-    def stems(self) -> Tensor:
-        """(V,): a number below V that is the same for content tokens such as " Goal", " goals"."""
-        numbers: dict[str | int, int] = {}
-        stems = []
-        for token, is_content in enumerate(self.content.tolist()):
-            stem = self.pieces[token].strip().lower()[:STEM] if is_content else token
-            stems.append(numbers.setdefault(stem, token))
-        return torch.tensor(stems, device=self.device)
+Result = TypeVar("Result")
+
+
+def per_run(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Like functools.cache for a function of a run, but it does not keep the run in memory."""
+    known: WeakKeyDictionary[Run, dict[tuple, Result]] = WeakKeyDictionary()
+
+    def cached(run: Run, *arguments: Any) -> Result:
+        results = known.setdefault(run, {})
+        if arguments not in results:
+            with torch.inference_mode(False):  # or no gradient could pass through the result
+                results[arguments] = function(run, *arguments)
+        return results[arguments]
+
+    return cached
+
+
+def fitted_once(run: Run, name: str, kind: str, inputs: Any, fit: Callable[[], dict]) -> dict:
+    """What `fit` gives, and its "path" in the run's folder, where it is kept for the next time.
+
+    It is fitted again when its inputs or the run change, or the code that fits it.
+    """
+    if run.folder is None or not os.access(run.folder, os.W_OK):
+        return fit() | {"path": Path(name)}
+    files = [Path(fit.__code__.co_filename), *(HERE / f"{x}.py" for x in ("runs", "wm", "bpe"))]
+    constants = {k: v for k, v in fit.__globals__.items() if isinstance(v, int | float)}
+    key = digest((inputs, run.identity, [file.read_bytes() for file in files], constants))
+    path = run.folder / "heads" / f"{name[:40]}-{key}.pt"
+    return cached_file(path, kind, fit) | {"path": path}
 
 
 # ---------------------------------------------------------------------------------------------

@@ -91,11 +91,11 @@ def test_a_head_is_refitted_when_the_fitting_method_changes(run, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(costs, "DREAM_TOKENS", 8)
         assert costs.open_head(run, "music")[1]["path"] != first
-    read, methods = Path.read_bytes, {costs.method()}
+    read, paths = Path.read_bytes, {first}
     for name in ("costs", "wm", "runs"):
         monkeypatch.setattr(Path, "read_bytes", lambda p, n=name: read(p) + b"#" * (p.stem == n))
-        methods.add(costs.method())
-    assert len(methods) == 4
+        paths.add(costs.open_head(run, "music")[1]["path"])
+    assert len(paths) == 4
 
 
 def test_a_damaged_head_in_the_cache_is_fitted_again(run):

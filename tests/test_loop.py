@@ -96,6 +96,12 @@ def test_echo_is_for_a_content_word_or_three_tokens_of_the_text_and_not_of_the_p
     assert echoes(" a", 6, content="") == pytest.approx(2)
 
 
+def test_a_long_word_has_content_even_if_it_is_as_frequent_as_a_short_one_that_has_none(run):
+    [long], [short] = run.tokenizer.encode(" morning"), run.tokenizer.encode(" of")
+    news = replace(run, frequency=run.frequency.index_fill(0, torch.tensor([long, short]), 2e-3))
+    assert plan.content_words(news)[[long, short]].tolist() == [True, False]
+
+
 def test_pruning_drops_the_drafts_that_a_fork_has_cost(monkeypatch):
     """Both ways look alike at the fork, and " b" is followed by a surprise."""
     run = planted(

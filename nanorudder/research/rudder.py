@@ -12,7 +12,7 @@ import torch
 from console import InputError
 from costs import Cost
 from nanorudder.research.parts import RudderEncoder
-from plan import slope
+from plan import covariance, slope
 from runs import Run
 
 GAIN = 2  # times a heading's size in training: more steers harder, and reads worse
@@ -28,6 +28,6 @@ def with_rudder(run: Run, tasks: Sequence[Cost]) -> Run:
         raise InputError("--rudder needs a task")
     z = model.state.z_mean[None].clone().requires_grad_()
     gradients = torch.cat([slope(cost.closeness(z), z) for cost in tasks])
-    moves = gradients @ run.metric @ model.state.inverse
+    moves = gradients @ covariance(run) @ model.state.inverse
     model.encoder.head_for(torch.nn.functional.normalize(moves, dim=-1).sum(0), GAIN)
     return replace(run, model=model)

@@ -21,7 +21,7 @@ from console import InputError
 from costs import Cost
 from nanorudder.research.parts import MACRO
 from nanorudder.research.variants import Variant
-from plan import Drafts, Planner, slope
+from plan import Drafts, Planner, covariance, slope
 from runs import Run
 
 WEIGHT = 2.0  # of the term
@@ -36,7 +36,7 @@ def best_chunk(run: Run, tasks: Sequence[Cost], subject: Tensor, length: float =
     assert isinstance(run.model, Variant) and run.model.level2
     level2 = run.model.level2
     centre = run.model.state.z_mean
-    unwhitening = run.whitening @ run.metric
+    unwhitening = run.whitening @ covariance(run)
     s = level2.abstract((subject - centre) @ run.whitening)
 
     def closeness(macro: Tensor) -> Tensor:

@@ -8,27 +8,24 @@ comes true, its state is there already. The text is the same as without the gues
 import itertools
 from collections.abc import Sequence
 from functools import partial
-from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
 from nanorudder.speed.cache import CachedPrefixes
 from nanorudder.speed.packing import Product, product
-from runs import Run
+from runs import Run, per_run
 from wm import WorldModel, gumbel
 
 GUESSES = 3  # in a pass, by default
 DEPTH = 2  # tokens ahead that are guessed
 GUESSED = 8192  # the commonest tokens, among which the next is guessed
-shortlists: WeakKeyDictionary[Run, tuple[Tensor, Product]] = WeakKeyDictionary()
 
 
+@per_run
 def shortlist(run: Run) -> tuple[Tensor, Product]:
     """The commonest tokens, and the map from h to their logits."""
-    if run not in shortlists:
-        tokens = run.frequency.argsort(descending=True)[:GUESSED]
-        shortlists[run] = tokens, product(run.model.encoder.token_head[tokens].float())
-    return shortlists[run]
+    tokens = run.frequency.argsort(descending=True)[:GUESSED]
+    return tokens, product(run.model.encoder.token_head[tokens].float())
 
 
 def guessing(run: Run, count: int | None, temperature: float, seed: int) -> partial | None:
