@@ -390,7 +390,9 @@ def main() -> None:
     parser = console.Parser(__doc__)
     parser.add_run_flags()
     add = parser.add_argument
-    add("--task", "--guard", required=True, metavar="NAME_OR_FILE", help="the example sentences")
+    either = parser.add_mutually_exclusive_group(required=True).add_argument
+    either("--task", metavar="NAME_OR_FILE", help="the example sentences, as a task")
+    either("--guard", metavar="NAME_OR_FILE", help="the same, as a guardrail")
     add("--hidden", type=int, default=0, help="hidden units; 0 is a linear head")
     add("--score", nargs="+", action="extend", default=[], metavar="TEXT", help="texts to judge")
     add("--score-file", type=Path, metavar="FILE", help="judge the output of plan.py --json")
@@ -399,10 +401,13 @@ def main() -> None:
     texts = [tidy(text) for text in args.score]
     if args.score_file:
         texts += disk.read_texts(args.score_file)
-    check_name(args.task)
+    name = args.guard if args.task is None else args.task
+    check_name(name)
 
     run = open_run(args)
-    head, saved = open_head(run, args.task, args.hidden, seed=args.seed)
+    head, saved = open_head(run, name, args.hidden, seed=args.seed)
+    if args.guard:
+        head = restore(run, saved["narrow"], saved["hidden"])
     top = [run.pieces[token] for token in saved["actions"].topk(15).indices.tolist()]
     if not args.json:
         print(f"{saved['path']}: accuracy {saved['accuracy']:.2f} on held-out states")

@@ -26,6 +26,15 @@ def test_a_head_separates_sentences_it_has_not_seen(run, call, hidden):
     assert near["share_above_half"] > far["share_above_half"] + 0.3
 
 
+def test_a_guardrail_is_scored_by_the_head_that_it_uses(run, no_numbers, call):
+    def score(role):
+        flags = ["--run", run.folder, role, "no-numbers", "--json", "--score", OTHER]
+        return json.loads(call(costs, *flags))["scores"][0]["mean_probability"]
+
+    expected = costs.probabilities(run, no_numbers.narrow, OTHER).mean().item()
+    assert score("--guard") == pytest.approx(expected) != score("--task")
+
+
 def test_closeness_is_zero_on_the_background(run, football):
     closeness = football.closeness(run.model.state(run.background))
     assert closeness.mean().item() == pytest.approx(0, abs=1e-3)
