@@ -315,7 +315,8 @@ def open_head(
     label = os.fspath(name) if isinstance(name, str | os.PathLike) else ""
     path = Path(label or "sentences")
     if path.suffix == ".pt":
-        saved = disk.load_file(path, "head") | {"path": path}
+        saved = disk.load_file(path, "head")
+        saved["path"] = path
     else:
         sentences = read_examples(name)
         label = label or sentences[0][0]

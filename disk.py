@@ -242,6 +242,7 @@ def read_texts(path: Path, limit: int = FILE_LIMIT) -> Sequence[str]:
 
 SENTENCES_LIMIT = 100_000  # bytes; every state of a sentence file is kept
 RULE = r"[-_*=~#+\u2010-\u2015\u2212\u2500-\u257f]"  # what people draw a dividing line with
+DIVIDER = rf"(?:{RULE}|[\s./\\|])+"
 Sentences = tuple[list[str], list[str]]  # examples and counter-examples
 
 
@@ -275,11 +276,16 @@ def divide(lines: list[tuple[str, str]], name: object) -> Sentences:
     lines = [(place, tidy(line).strip()) for place, line in lines]
     if len(lines) > 1 and re.fullmatch("=+", lines[1][1]):  # the first line is a title
         lines = lines[2:]
+    elif len(lines) > 1 and re.fullmatch(DIVIDER, lines[1][1]) and lines[1][1] != "---":
+        raise InputError(
+            f"{lines[1][0]}: this may underline a title, or come before counter-examples; "
+            "remove the title and the rule, or divide with exactly '---'"
+        )
     examples: dict[str, None] = {}
     counters: dict[str, None] = {}
     side = examples
     for place, line in lines:
-        if re.fullmatch(rf"(?:{RULE}|[\s./\\|])+", line):
+        if re.fullmatch(DIVIDER, line):
             side = counters
         elif re.match(rf"{RULE}{{3,}}\s|-{{3}}", line) or re.search(r"\s-{3,}$", line):
             raise InputError(f"{place}: a dividing line is '---', with nothing else on it")

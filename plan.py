@@ -323,7 +323,7 @@ def content_words(run: Run) -> Tensor:
 
 @per_run
 def stems(run: Run) -> Tensor:
-    """(V,) a token's number, which is shared by content words that begin alike: " Goal", " goals"."""
+    """(V,) a number for each token. Content words such as " Goal" and " goals" share one."""
     first: dict[str | int, int] = {}
     numbers = []
     for token, is_content in enumerate(content_words(run).tolist()):

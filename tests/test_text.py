@@ -309,6 +309,12 @@ def test_an_underlined_title_is_no_example_and_no_divider():
     assert read_examples(["One.", "---", "Not this."]) == (["One."], ["Not this."])
 
 
+@pytest.mark.parametrize("rule", ["----", "-------------", "___", "- - -", "\u2014"])
+def test_another_rule_under_the_first_line_is_refused_as_ambiguous(rule):
+    with pytest.raises(InputError, match=r"sentence 2: .* title"):
+        read_examples(["Sea sentences", rule, "One.", "Two."])
+
+
 def test_a_column_that_may_be_a_label_is_refused_by_name():
     for name, content in {
         "a.csv": "text;Label\nOne.;1\nTwo.;0",
