@@ -33,6 +33,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import console
+import launch
 import report
 import runs
 from bpe import BPE
@@ -160,7 +161,7 @@ class Training:
         self.corpus = self.open_corpus(runs.stored_tokenizer(saved) if saved else None)
         self.tokenizer = self.corpus.tokenizer
         if saved:
-            runs.check_corpus(saved, args.data, self.corpus.identity)
+            launch.check_corpus(saved, args.data, self.corpus.identity)
         window = args.context + 1  # the last token is only a target
         self.train, self.held_out = split(self.corpus.stream, window, corpus_path(args.data))
 
@@ -368,7 +369,7 @@ class Training:
         """run.pt holds the best weights, to write with, and the last step's, to resume from."""
         state = {
             "step": self.step,
-            "flags": runs.stored_flags(self.args),
+            "flags": launch.stored_flags(self.args),
             "corpus": self.corpus.identity,
             "weights": self.model.state_dict(),
             "average": self.average.state_dict(),
@@ -431,10 +432,10 @@ def run_name(args: argparse.Namespace) -> str:
 
 def train_plain(argv: list[str]) -> None:
     args = console.parse_plain(flags(), argv)
-    with runs.claimed(args, run_name(args)) as folder:
+    with launch.claimed(args, run_name(args)) as folder:
         saved = runs.load_plain(folder) if args.resume else None
         if saved:
-            args = runs.resumed_flags(flags(), argv, saved)
+            args = launch.resumed_flags(flags(), argv, saved)
         training = Training(args, folder, saved)
         training.run()
         training.print_report()

@@ -16,7 +16,7 @@ import costs
 import plan
 
 # Each may import only those before it.
-FLAT = ["wm", "bpe", "console", "disk", "corpus", "runs", "report"]
+FLAT = ["wm", "bpe", "console", "disk", "corpus", "runs", "launch", "report"]
 FLAT += ["train", "costs", "nce_train", "plan"]
 ROOMS = ["files", "speed", "research", "models", "limits", "training", "writing", "cli", "bench"]
 # Runs each script's `main` in one process, where the package is hidden even if it is installed.

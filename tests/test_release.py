@@ -12,6 +12,7 @@ import torch
 from conftest import ROOT, TOY, same_weights, trained
 from torch.nn.utils import parameters_to_vector
 
+import launch
 import plan
 import runs
 import train
@@ -133,7 +134,7 @@ def distance(a, b):
 def test_its_weights_average_and_optimisers_are_restored_whole(stored):
     old = torch.load("run/run.pt")["training"]
     saved = load_saved(Path("run"))
-    training = FullTraining(runs.resumed_flags(command.flags(), [], saved), Path("run"), saved)
+    training = FullTraining(launch.resumed_flags(command.flags(), [], saved), Path("run"), saved)
     assert (training.step, training.args.steps, training.args.sigreg_z) == (12, 12, True)
     for model, weights in ((training.model, old["weights"]), (training.average, old["average"])):
         assert all(torch.equal(weights[name], w) for name, w in model.named_parameters())

@@ -12,7 +12,7 @@ import pytest
 from conftest import ROOT, TOY, script
 
 SCRIPTS = {"wm", "train", "costs", "plan", "nce_train", "bpe", "bench"}
-SCRIPTS |= {"console", "disk", "corpus", "runs", "report"}
+SCRIPTS |= {"console", "disk", "corpus", "runs", "launch", "report"}
 FOLDERS = {"nanorudder", "bin", "__pycache__"}
 
 

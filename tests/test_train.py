@@ -16,6 +16,7 @@ from second_device import DEVICE, SecondDevice
 
 import corpus as corpora
 import disk
+import launch
 import nce_train
 import runs
 import train
@@ -167,13 +168,14 @@ def test_bad_input_gets_one_line(refusal):
     assert "too large for memory" in refusal(train, "--width", 8192, "--layers", 256)
 
 
-def test_trainings_started_together_take_different_folders(corpus):
-    args = train.flags().parse_args([])
-    with runs.claimed(args, "wm1") as first, runs.claimed(args, "wm1") as second:
-        assert (first.name, second.name) == ("wm1", "wm1-2")
+@pytest.mark.parametrize("start", [train.train_plain, make_run])
+def test_trainings_started_together_take_different_folders(corpus, start):
+    flags = [*TOY, "--data", str(corpus), "--steps", "1"]
+    with launch.claimed(train.flags().parse_args([]), "wm1") as first:
+        start(flags)
         with pytest.raises(InputError, match="another training"):
-            toy(corpus, "--out", first)
-    assert not list(Path("out").iterdir())
+            start([*flags, "--out", str(first)])
+    assert first.name == "wm1" and not first.exists() and Path("out/wm1-2/run.pt").exists()
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_the_work(corpus, refusal, monkeypatch):

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 import console
+import launch
 import report
-import runs
 import train
 from console import InputError, Parser
 from nanorudder.files.old_formats import load_saved
@@ -69,7 +69,7 @@ def train_run(argv: list[str], show: bool) -> Path:
             return folder
         saved = load_saved(folder) if args.resume else None
         if saved:
-            args = runs.resumed_flags(flags(), argv, saved)
+            args = launch.resumed_flags(flags(), argv, saved)
         training = FullTraining(args, folder, saved)
         training.run()
         if show:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import disk
-import runs
+import launch
 from nanorudder.models.hub import fingerprint
 from nanorudder.speed.parallel import rank
 from runs import OUT
@@ -44,7 +44,7 @@ def fitted_run(name: str) -> Path | None:
 def claimed(args: argparse.Namespace, name: str) -> Iterator[Path]:
     """Under torchrun only the first process writes, so only it takes the lock."""
     if rank() > 0:
-        yield next(runs.folders_for(args, name)) if args.resume else OUT
+        yield next(launch.folders_for(args, name)) if args.resume else OUT
     else:
-        with runs.claimed(args, name) as folder:
+        with launch.claimed(args, name) as folder:
             yield folder
