@@ -1,11 +1,13 @@
 """Stored files under contention, and the names and devices that Python callers get wrong."""
 
+import runpy
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Barrier
 
 import pytest
 
+import corpus
 from bpe import BPE
 from console import InputError
 from corpus import read_corpus
@@ -96,3 +98,16 @@ def test_a_name_that_is_too_long_is_an_input_error(use):
     Path("out").mkdir()
     with pytest.raises(InputError):
         use("long" * 100)
+
+
+def test_a_corpus_is_tokenised_again_after_an_edit_of_corpus_py(monkeypatch):
+    Path("a.txt").write_text("One Two")
+    first = open_corpus(Path("a.txt"), 257)
+    source = Path(corpus.__file__).read_text()
+    Path("edited.py").write_text(source.replace("encode(document)", "encode(document.lower())"))
+    edited = runpy.run_path("edited.py")
+    monkeypatch.setattr(corpus, "token_stream", edited["token_stream"])
+    monkeypatch.setattr(corpus, "__file__", str(Path("edited.py").resolve()))
+    second = open_corpus(Path("a.txt"), 257)
+    texts = [found.tokenizer.decode(found.stream.tolist()) for found in (first, second)]
+    assert texts == ["One Two", "one two"]

@@ -4,10 +4,13 @@ So a training starts at once, and takes the same memory, on any size of corpus.
 """
 
 import hashlib
+import inspect
 from pathlib import Path
 from typing import Any
 
+import bpe
 import console
+import corpus
 import disk
 from bpe import BPE, word_pattern
 from console import say
@@ -18,7 +21,8 @@ from runs import OUT
 def open_corpus(path: Path, vocab: int, tokenizer: BPE | None = None) -> Corpus:
     """A resumed run gives its own tokenizer."""
     words = tokenizer.words.pattern if tokenizer else word_pattern()
-    contents = hashlib.sha256(f"{disk.FORMAT} {words}".encode())
+    code = [inspect.getsource(module) for module in (corpus, bpe, disk)]  # an edit may alter tokens
+    contents = hashlib.sha256(repr((code, words)).encode())
     for file in corpus_files(path)[0]:
         contents.update(f"{file.suffix} {file.stat().st_size} ".encode() + file.read_bytes())
     cached = OUT / "corpora" / f"{contents.hexdigest()[:16]}-{vocab}.pt"
@@ -32,9 +36,9 @@ def open_corpus(path: Path, vocab: int, tokenizer: BPE | None = None) -> Corpus:
         say(line)
 
     def make() -> dict[str, Any]:
-        corpus = tokenised(read_corpus(path, tell), vocab, tokenizer, tell)
-        found = {"merges": corpus.tokenizer.merges, "stream": corpus.stream}
-        return found | {"identity": corpus.identity, "report": report}
+        made = tokenised(read_corpus(path, tell), vocab, tokenizer, tell)
+        found = {"merges": made.tokenizer.merges, "stream": made.stream}
+        return found | {"identity": made.identity, "report": report}
 
     saved = disk.cached_file(cached, "corpus", make, mmap=True)
     if saved["report"] != report:
