@@ -21,10 +21,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import disk
-from bpe import Tokenizer
+from bpe import Tokenizer, fitting_tokens
 from console import InputError, say
 from runs import Run
-from wm import Prefixes, WorldModel, effective_rank, sample, sigreg, surprise
+from wm import Prefixes, WorldModel, effective_rank, gumbel, sigreg, surprise
 
 Figures = dict[str, float]
 
@@ -32,6 +32,7 @@ Figures = dict[str, float]
 # The figures.
 
 AHEAD = 4  # steps that the predictor is asked to imagine
+SAMPLE_TOKENS = 24
 
 
 @torch.no_grad()
@@ -99,10 +100,18 @@ def bigram_perplexity(known: Tensor, held_out: Tensor, vocab: int) -> float:
 
 
 def short_sample(run: Run, seed: int) -> str:
-    """What the model writes by itself, on one line."""
-    tokens, _ = sample(Prefixes(run.model, [run.tokenizer.start]), 24, seed)
-    spelled = b"".join(run.tokenizer.spelling(token) or b"\n" for token in tokens[0].tolist())
-    return repr(spelled.decode(errors="ignore"))
+    """What the model writes by itself, on one line. No byte that breaks a character is drawn."""
+    tokenizer = run.tokenizer
+    prefixes = Prefixes(run.model, [tokenizer.start])
+    text = b""
+    for left in range(SAMPLE_TOKENS, 0, -1):
+        begun = text[len(text.decode(errors="ignore").encode()) :]  # an unfinished character
+        fitting = fitting_tokens(tokenizer, begun, min(left, 4), True, tokenizer.size, run.device)
+        scores = prefixes.logits + gumbel([(seed, left)], tokenizer.size, run.device)
+        token = int(scores.where(fitting, -math.inf).argmax())
+        prefixes.append([token])
+        text += tokenizer.spelling(token) or b"\n"  # the end of a document has no bytes
+    return repr(text.decode())
 
 
 # ---------------------------------------------------------------------------------------------

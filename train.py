@@ -340,7 +340,7 @@ class Training:
         self.save(self.best)
         loss = f"{figures['perplexity']:.1f}, {figures['nats_per_byte']:.3f} nats a byte"
         say(f"  saved; validation perplexity {loss}")
-        say(f"  it writes {report.short_sample(latest, self.args.seed)}")
+        say(f"  it writes {report.short_sample(latest, seed=self.step)}")
 
     def training_windows(self) -> Tensor:
         count = 2 * BACKGROUND_STATES // self.args.context + 1

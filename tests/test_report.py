@@ -1,18 +1,22 @@
 """What a training says of itself."""
 
+import ast
 import json
 import math
+import random
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from conftest import toy
 
+import plan
 import report
 import train
 from bpe import BPE, word_pattern
-from wm import Config, Encoder, WorldModel
+from wm import Config, Encoder, Prefixes, WorldModel, sample
 
 SOUND = {"perplexity": 50, "imagined_perplexity": 55, "bigram_perplexity": 90}
 SOUND |= {"prediction_cosine": 0.9, "copy_cosine": 0.4, "effective_rank": 20, "state_variance": 1}
@@ -71,3 +75,19 @@ def test_the_advice_follows_the_validation_curve(corpus):
         rows = [{"step": 100 * n, "perplexity": value} for n, value in enumerate(curve, 1)]
         found = report.next_step(replace(run, report=SOUND | change), report.Log(json.dumps(rows)))
         assert found.startswith(advice)
+
+
+def test_a_corpus_of_rare_characters_gives_valid_text_in_training_and_afterwards(call):
+    rng = random.Random(0)
+    lines = ("".join(chr(rng.randrange(0x4E00, 0x9FA5)) for _ in range(20)) for _ in range(100))
+    Path("rare.txt").write_text("。\n".join(lines), encoding="utf-8")
+    run = toy("rare.txt", "--steps", 30)
+    unchecked, _ = sample(Prefixes(run.model, [run.tokenizer.start]), 24, seed=0)
+    assert "\ufffd" in run.tokenizer.decode(unchecked[0].tolist())
+
+    Path("prompts.txt").write_text("\n".join(map(chr, range(0x4E00, 0x4E0A))), encoding="utf-8")
+    written = call(plan, "--mode", "free", "--prompts", "prompts.txt", "--tokens", 23, "--json")
+    texts = [json.loads(line)["text"] for line in written.splitlines()]
+    texts += [ast.literal_eval(report.short_sample(run, seed)) for seed in range(10)]
+    assert len(texts) == 20 and "\ufffd" not in "".join(texts)
+    assert len(re.findall("[\u4e00-\u9fff]", "".join(texts[10:]))) > 40
