@@ -87,7 +87,9 @@ def orthogonalise(updates: Tensor) -> Tensor:
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
     for _ in range(5):
         gram = x @ x.mT
-        x = 3.4445 * x + (2.0315 * gram @ gram - 4.7750 * gram) @ x
+        # x = 3.4445 x + (2.0315 gram @ gram - 4.7750 gram) @ x, in two fused operations
+        polynomial = torch.baddbmm(gram, gram, gram, alpha=2.0315, beta=-4.7750)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return (x.mT if tall else x).contiguous()
 
 
