@@ -459,7 +459,7 @@ def futures(planner: Planner, drafts: Drafts, candidates: Tensor) -> Tensor:
     run = planner.run
     now = drafts.z[:, None].expand(-1, candidates.size(1), -1)
     if drafts.settings.real:
-        z = run.model.state(drafts.prefixes.peek(list(range(len(now))), candidates))
+        z = run.model.state(drafts.prefixes.peek(candidates))
     elif planner.imagined:
         z = drafts.imagine(now, candidates)
     else:

@@ -68,19 +68,20 @@ class Block(nn.Module):
         qkv_width = (config.heads + 2 * config.kv_heads) * config.head_width
         self.attention_norm = nn.RMSNorm(config.width, config.norm_eps)
         self.qkv = nn.Linear(config.width, qkv_width, bias=config.qkv_bias)
-        self.qk_norm: nn.Module = nn.Identity()  # a few pretrained families have one
         self.out = nn.Linear(config.heads * config.head_width, config.width, bias=False)
         self.mlp_norm = nn.RMSNorm(config.width, config.norm_eps)
         self.gate_up = nn.Linear(config.width, 2 * config.hidden, bias=False)
         self.down = nn.Linear(config.hidden, config.width, bias=False)
         self.dropout = nn.Dropout(config.dropout)
 
+    def project(self, x: Tensor) -> Sequence[Tensor]:
+        """The heads (B, T, heads, head_width) of the queries and keys together, and the values'."""
+        qkv = self.qkv(x).unflatten(2, (-1, self.config.head_width))
+        return qkv.split([self.config.heads + self.config.kv_heads, self.config.kv_heads], dim=2)
+
     def mix(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        heads = self.config.heads
-        kv_heads = self.config.kv_heads
-        qkv = self.qkv(x).unflatten(2, (-1, self.config.head_width))  # (B, T, heads, head_width)
-        qk, v = qkv.split([heads + kv_heads, kv_heads], dim=2)
-        q, k = rotate(self.qk_norm(qk), cos, sin).transpose(1, 2).split([heads, kv_heads], dim=1)
+        qk, v = self.project(x)
+        q, k = rotate(qk, cos, sin).transpose(1, 2).tensor_split([self.config.heads], dim=1)
         y = attend(q, k, v.transpose(1, 2)).to(x.dtype)
         return self.out(y.transpose(1, 2).flatten(2))
 
@@ -102,7 +103,6 @@ class Encoder(nn.Module):
         channels = torch.arange(0, config.head_width, 2, device="cpu")
         # Not a buffer, which a cast to bfloat16 would round.
         self.frequencies = 1.0 / config.rope_theta ** (channels / config.head_width)
-        self.fast_head: Callable[[Tensor], Tensor] | None = None  # the same product, but faster
 
     @property
     def token_head(self) -> Tensor:
@@ -110,8 +110,7 @@ class Encoder(nn.Module):
         return self.embedding if self.config.tied else self.unembedding
 
     def logits(self, h: Tensor) -> Tensor:
-        h = h.to(self.token_head.dtype)
-        return (self.fast_head(h) if self.fast_head else F.linear(h, self.token_head)).float()
+        return F.linear(h.to(self.token_head.dtype), self.token_head).float()
 
     def forward(
         self, tokens: Tensor, positions: Tensor | None = None, cached: Sequence[Attend] = ()
@@ -161,12 +160,6 @@ class State(nn.Module):
 
     def to_h(self, z: Tensor) -> Tensor:
         return (z - self.z_mean) @ self.inverse + self.h_mean
-
-    @torch.no_grad()
-    def whiten(self, h: Tensor) -> None:
-        """On a frozen encoder, this does SIGReg's job in closed form."""
-        self.weight.copy_(whitener(h))
-        self.bias.copy_(-h.mean(0) @ self.weight)
 
     @torch.no_grad()
     def fit_inverse(self, h: Tensor) -> None:
@@ -356,10 +349,10 @@ class Prefixes:
         self.h = self.h[index]
         self.logits = self.logits[index]
 
-    def peek(self, rows: list[int], candidates: Tensor) -> Tensor:
-        """The real states h (N, K, C) after the candidates (N, K) of N rows. No text changes."""
-        pairs = zip(rows, candidates.tolist(), strict=True)
-        windows = [[*self.windows[row], token] for row, tokens in pairs for token in tokens]
+    def peek(self, candidates: Tensor) -> Tensor:
+        """The real states h (R, K, C) after some candidates (R, K). No text changes."""
+        pairs = zip(self.windows, candidates.tolist(), strict=False)
+        windows = [[*window, token] for window, tokens in pairs for token in tokens]
         return self.last_states(windows).unflatten(0, candidates.shape)
 
 

@@ -118,7 +118,7 @@ def test_a_pretrained_model_writes_the_same_without_packed_weights(monkeypatch, 
         patch.setattr(packing, "works", packing.works.__wrapped__)
         folder = make_run(TINY_FIT)
         plain = load_run(folder)
-        assert plain.model.encoder.fast_head.func is torch.nn.functional.linear
+        assert packing.product(plain.model.encoder.token_head).func is torch.nn.functional.linear
         [expected] = generate(Planner(plain, [learned(plain, "football")]), ["We"], 6)
     usual = load_run(folder)
     assert generate(Planner(usual, [learned(usual, "football")]), "We", 6)[0].text == expected.text

@@ -10,7 +10,7 @@ from nanorudder.speed import cache
 from nanorudder.speed import packing as fast
 from nanorudder.speed.cache import CachedPrefixes
 from nanorudder.speed.compiling import compile_blocks
-from nanorudder.training.frozen import fit_linear_part
+from nanorudder.training.frozen import fit_linear_part, whiten
 from train import prediction_loss
 from wm import (
     Config,
@@ -64,7 +64,7 @@ def test_each_of_eight_candidates_states_equals_a_separate_pass(encoder, read):
     prefixes = read(texts)
     for winner in (5, 2):  # the second round shows that the winner's keys and values were kept
         candidates = torch.randperm(50)[:16].view(2, 8)
-        states = prefixes.peek([0, 1], candidates)
+        states = prefixes.peek(candidates)
         for text, row, found in zip(texts, candidates.tolist(), states, strict=True):
             expected = torch.stack([last_state(encoder, [*text, token]) for token in row])
             torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
@@ -100,7 +100,7 @@ def test_effective_rank_shows_collapse():
 def test_the_inverse_map_undoes_the_whitening():
     torch.manual_seed(0)
     state, h = State(8), torch.randn(500, 8) * torch.arange(1, 9) + 3
-    state.whiten(h)
+    whiten(state, h)
     state.fit_inverse(h)
     assert state(h).var(0).mean().item() == pytest.approx(1, abs=0.01)
     torch.testing.assert_close(state.to_h(state(h)), h, atol=1e-3, rtol=0)
@@ -206,9 +206,9 @@ def test_drafts_and_their_candidates_equal_separate_passes(encoder, read, monkey
     rng, prompts = random.Random(0), [[1, 2, 3], [4]]
     prefixes, texts = read(prompts, drafts=3), [prompt for prompt in prompts for _ in "abc"]
     for step in range(40):
-        rows, candidates = rng.sample(range(6), 2), torch.randint(50, (2, 3))
-        for row, tokens, found in zip(
-            rows, candidates, prefixes.peek(rows, candidates), strict=True
+        candidates = torch.randint(50, (rng.choice([3, 6]), 3))  # a hint's rows have none
+        for row, (tokens, found) in enumerate(
+            zip(candidates, prefixes.peek(candidates), strict=True)
         ):
             expected = torch.stack([last_state(encoder, [*texts[row], token]) for token in tokens])
             torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

@@ -41,8 +41,8 @@ class BorrowedPrefixes(CachedPrefixes):
         self.logits = self.model.logits(self.h)
         self.copy_rows(index)
 
-    def peek(self, rows: list[int], candidates: Tensor) -> Tensor:
-        index = torch.tensor(rows, device=self.device).repeat_interleave(candidates.size(1))
+    def peek(self, candidates: Tensor) -> Tensor:
+        index = torch.arange(candidates.numel(), device=self.device) // candidates.size(1)
         past = copy.deepcopy(self.past)
         past.reorder_cache(index)
         mask = F.pad(self.visible[index], (0, 1), value=1)
@@ -107,7 +107,7 @@ class Adapter(nn.Module):
             steps = BorrowedPrefixes(model, [[1, 2, 3, 4, 5], [6, 7]], drafts=2)
             steps.append(tokens[:, 0].tolist())
             steps.keep([1, 0, 3, 3])
-            steps.peek([0, 1, 2, 3], tokens)
+            steps.peek(tokens)
             steps.append(tokens[:, 1].tolist())
             full = torch.cat([self.model(tokens.new([w])).logits[:, -1] for w in steps.windows])
         except Exception as error:  # of many kinds

@@ -16,7 +16,7 @@ from console import InputError, check_memory
 from nanorudder.models.adapter import Adapter, load_adapter
 from nanorudder.models.hub import read_json, require, weight_files
 from nanorudder.speed import packing
-from wm import Config, Encoder
+from wm import Block, Config, Encoder
 
 # What transformers takes for a key that config.json leaves out.
 LLAMA = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "rms_norm_eps": 1e-6}
@@ -70,6 +70,16 @@ class QueryKeyNorm(nn.Module):
         q, k = self.weight.view(2, -1)
         gains = torch.cat((q.expand(self.config.heads, -1), k.expand(self.config.kv_heads, -1)))
         return F.rms_norm(qk, qk.shape[-1:], eps=self.config.norm_eps) * gains
+
+
+class Qwen3Block(Block):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.qk_norm = QueryKeyNorm(config)
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        qk, v = super().project(x)
+        return self.qk_norm(qk), v
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -127,8 +137,8 @@ def load_encoder(
     settings, config = read_settings(folder), read_config(folder)
     with torch.device("meta"):  # no time or memory goes into weights that are about to be replaced
         encoder = Encoder(config)
-        for block in encoder.blocks if settings["model_type"] == "qwen3" else ():
-            block.qk_norm = QueryKeyNorm(config)
+        if settings["model_type"] == "qwen3":
+            encoder.blocks = nn.ModuleList(Qwen3Block(config) for _ in encoder.blocks)
     if settings["rope_type"] == "llama3":
         encoder.frequencies = stretched(encoder.frequencies, settings)
     size = sum(weight.numel() for weight in encoder.parameters())

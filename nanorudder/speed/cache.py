@@ -159,14 +159,14 @@ class CachedPrefixes(Prefixes):
             return self.store.replay(step, tokens, positions, sees, slots), sees
         return step(tokens, positions, sees[..., :end], slots, live), sees
 
-    def peek(self, rows: list[int], candidates: Tensor) -> Tensor:
-        index = torch.tensor(rows, device=self.device)
-        tokens = candidates.new_zeros(len(self.windows), candidates.size(1))
-        live = torch.zeros_like(tokens, dtype=torch.bool).index_fill(0, index, True)
-        tokens = tokens.index_copy(0, index, candidates)
+    def peek(self, candidates: Tensor) -> Tensor:
+        """The candidates may be those of only the first rows."""
+        rows, K = candidates.shape
+        tokens = F.pad(candidates, (0, 0, 0, len(self.windows) - rows))
+        live = torch.arange(tokens.numel(), device=self.device) < rows * K
         B = len(self.visible)
-        h, _ = self.look(tokens.view(B, -1), live.view(B, -1))
-        return h.reshape(*tokens.shape, -1)[index]
+        h, _ = self.look(tokens.reshape(B, -1), live.view(B, -1))
+        return h.reshape(*tokens.shape, -1)[:rows]
 
     def append(self, tokens: Sequence[int | None]) -> None:
         if self.lengthen(tokens):

@@ -120,7 +120,8 @@ class Norm(nn.Module):
 
 
 def pack_encoder(encoder: Encoder) -> None:
-    encoder.fast_head = product(encoder.token_head)
+    head, dtype = product(encoder.token_head), encoder.token_head.dtype
+    encoder.logits = lambda h: head(h.to(dtype)).float()  # type: ignore[method-assign]
     pack(encoder, differentiable=False)
     blocks: Any = encoder.blocks if encoder.embedding.is_cpu else ()
     for block in blocks:

@@ -24,7 +24,7 @@ from nanorudder.models import hub, pretrained
 from nanorudder.models.loading import prefixes_for
 from nanorudder.models.tokenizer import PretrainedTokenizer
 from runs import Run
-from wm import WorldModel, sample
+from wm import State, WorldModel, sample, whitener
 
 STATES = 40960  # half as many in float32 on a CPU, where each takes twice as long
 STATES_TIMES_SIZE = 16e12  # on a CPU, a larger model gets fewer, so that it is ready in minutes
@@ -41,6 +41,13 @@ KL_WEIGHT = 0.15  # beside the squared error, which learns more from few states
 KL_TOKENS = 2048  # the commonest, which the KL reads: more are truer, and slower
 # AdamW moves every weight equally far, so a wider layer's output moves further, and can blow up.
 RATE, RATE_WIDTH = 1e-3, 576  # the learning rate, and the width past which it shrinks
+
+
+@torch.no_grad()
+def whiten(state: State, h: Tensor) -> None:
+    """Make z the whitened h (N, C). On a frozen encoder, this does SIGReg's job in closed form."""
+    state.weight.copy_(whitener(h))
+    state.bias.copy_(-h.mean(0) @ state.weight)
 
 
 @torch.no_grad()
@@ -62,7 +69,7 @@ def fit_world_model(
     model: WorldModel, tokens: Tensor, h: Tensor, eos: int, steps: int | None = None
 ) -> report.Log:
     """On windows (N, T) and their states (N, T, C)."""
-    model.state.requires_grad_(False).whiten(h.flatten(0, 1))
+    whiten(model.state.requires_grad_(False), h.flatten(0, 1))
     model.state.fit_inverse(h.flatten(0, 1))
     z = model.state(h)
     fit_linear_part(model, tokens, z)

@@ -66,5 +66,5 @@ class Hinted(Prefixes):
         self.both.keep(rows + [len(rows) + row for row in rows])
         self.read()
 
-    def peek(self, rows: list[int], candidates: Tensor) -> Tensor:
-        return self.both.peek(rows, candidates)
+    def peek(self, candidates: Tensor) -> Tensor:
+        return self.both.peek(candidates)

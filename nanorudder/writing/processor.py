@@ -21,6 +21,7 @@ from costs import Cost, learned
 from disk import DATA
 from nanorudder.models.adapter import Adapter, BorrowedPrefixes
 from nanorudder.models.tokenizer import BorrowedTokenizer
+from nanorudder.training.frozen import whiten
 from nanorudder.writing.planner import Planner
 from nanorudder.writing.terms import token_tasks
 from plan import GAMMA, MIN_P, NEVER, RECENT
@@ -47,7 +48,7 @@ def run_in_memory(borrowed: Any, its_tokenizer: Any) -> Run:
     prose = F.pad(spread_windows(stream, window, TEXTS), (1, 0), value=start[0]).to(device)
     _, sampled = sample(BorrowedPrefixes(model, [start] * TEXTS), window, seed=0)
     h = torch.cat((*(encoder(part)[:, 1:] for part in prose.split(16)), sampled)).flatten(0, 1)
-    model.state.whiten(h)
+    whiten(model.state, h)
     origin = {"name": borrowed.name_or_path, "imagines": False}
     nowhere: Any = None
     background, frequency = take_background(model, h)
