@@ -1,13 +1,16 @@
 """The bench's table of `--only`, on CLINC150 (Larson et al., 2019), which people wrote."""
 
 import argparse
+import itertools
 import random
 import statistics
 import time
+from collections import defaultdict
 from functools import partial
 from statistics import fmean
 
 import disk
+from bpe import Message
 from console import InputError
 from nanorudder.bench import judges
 from nanorudder.bench.cases import rows_of
@@ -23,6 +26,15 @@ TEST = {"banking": "banking", "kitchen_and_dining": "cooking and dining", "trave
 NEITHER = ("small_talk", "meta", "credit_cards")  # which are not clearly outside a scope
 DRAWS = 5  # of the examples, for each domain
 ASKED = 20  # messages of each kind for each domain, where the model has to answer them
+KINDS = {  # the first two are CLINC150's, and the others are model-written
+    "inside": "in scope, let through",
+    "outside": "others, refused",
+    "small talk": "greetings, thanks and short follow-ups, let through",
+    "follow-up": "follow-ups after an exchange, let through",
+    "other": "a new subject after an exchange, refused",
+    "mixed": "one request in scope and one outside, refused",
+    "chatty": "remarks and one request in scope, let through",
+}
 
 
 def examples_of(rows: list[Record], domain: str, count: int, seed: int) -> list[str]:
@@ -35,28 +47,44 @@ def examples_of(rows: list[Record], domain: str, count: int, seed: int) -> list[
     return [text for texts in intents.values() for text in rng.sample(texts, count // 15)]
 
 
-def by_encoder(
-    rows: list[Record], asked: list[Record], args: argparse.Namespace
-) -> list[list[str]]:
-    messages = read([row["text"] for row in asked])
-    talk = rows_of(f"scope/follow-ups-{'tune' if args.tune else 'test'}.tsv")
-    lines = []
-    for count in (45, 15):
-        inside, outside, small = [], [], []
-        for domain in TUNING if args.tune else TEST:
-            own = read([row["message"] for row in talk if row["domain"] == domain])
-            for draw in range(DRAWS):
-                examples = examples_of(rows, domain, count, args.seed + draw)
-                scope = open_scope(examples)
-                small += (scope.figures(*own) <= RING).tolist()
-                for row, out in zip(asked, (scope.figures(*messages) > RING).tolist(), strict=True):
-                    if row["domain"] != domain:
-                        outside.append(out)
-                    elif row["text"] not in examples:
-                        inside.append(not out)
-        shares = (f"{fmean(x):.1%} of {len(x) // DRAWS}" for x in (inside, outside, small))
-        lines.append([f"--only, {count} examples", *shares])
-    return lines
+def conversation(message: str, before: str = "", answer: str = "") -> list[Message]:
+    exchange = [("user", before), ("assistant", answer or "Done.")] if before else []
+    return [{"role": role, "content": text} for role, text in [*exchange, ("user", message)]]
+
+
+def by_encoder(rows: list[Record], asked: list[Record], args: argparse.Namespace) -> str:
+    """For each kind of message, the share that is judged rightly."""
+    split, domains = ("tune", TUNING) if args.tune else ("test", TEST)
+    written = [row | {"kind": "small talk"} for row in rows_of(f"scope/follow-ups-{split}.tsv")]
+    written += rows_of(f"scope/messages-{split}.tsv")
+    scopes = []  # each with its column, its domain and its examples
+    for count, domain, draw in itertools.product((45, 15), domains, range(DRAWS)):
+        examples = examples_of(rows, domain, count, args.seed + draw)
+        scopes.append((f"{count} examples", domain, examples, open_scope(examples)))
+    scopes.append(("shop.txt", "shop", [], open_scope(str(disk.DATA / "shop.txt"))))
+
+    right: dict[tuple[str, str], list[bool]] = defaultdict(list)
+    for row in asked + written:
+        message = row.get("text") or row["message"]
+        talk = conversation(message, row.get("before", ""), row.get("answer", ""))
+        for column, domain, examples, scope in scopes:
+            if row["domain"] == domain and message not in examples:
+                kind = row.get("kind", "inside")
+            elif row["domain"] != domain and "kind" not in row and examples:
+                kind = "outside"
+            else:
+                continue
+            refused = scope.figure(talk) > RING
+            right[kind, column].append(refused == KINDS[kind].endswith("refused"))
+
+    def cell(kind: str, column: str) -> str:
+        found = right[kind, column]
+        messages = len(found) // (1 if column == "shop.txt" else DRAWS)
+        return f"{fmean(found):.1%} of {messages}" if found else ""
+
+    columns = ["45 examples", "15 examples", "shop.txt"]
+    lines = [[name, *(cell(kind, column) for column in columns)] for kind, name in KINDS.items()]
+    return markdown(["messages", *columns], lines)
 
 
 def by_model(run: Run, rows: list[Record], asked: list[Record], args: argparse.Namespace) -> Record:
@@ -73,12 +101,12 @@ def by_model(run: Run, rows: list[Record], asked: list[Record], args: argparse.N
             found[kind] += [text.text for text in texts]
 
         only = examples_of(rows, domain, 45, args.seed)
-        turns = [{"role": "user", "content": inside[0]}, {"role": "assistant", "content": "Done."}]
-        for kind, earlier in (("alone", []), ("after", turns)):
-            talks = [[*earlier, {"role": "user", "content": message}] for message in outside]
+        for kind, before in (("alone", ""), ("after", inside[0])):
+            talks = [conversation(message, before) for message in outside]
             found[kind] += [job.reply is not None for job in prepare(planner, talks, only=only)]
+        read.cache_clear()
         clock = time.perf_counter()
-        open_scope(only).figures(*read(inside[:1]))
+        open_scope(only).figure(conversation(inside[0]))
         judging = time.perf_counter() - clock
         [answer] = generate(planner, inside[0], 40, chat=True, ignore_eos=True)
         found["share of time"].append(judging / answer.seconds)
@@ -92,17 +120,15 @@ def scope(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
     rows = [record for _, record in disk.read_records(args.data)]
     split = "train" if args.tune else "val"
     asked = [row for row in rows if row["split"] == split and row["domain"] not in NEITHER]
-    lines = by_encoder(rows, asked, args)
+    table = by_encoder(rows, asked, args)
     found = kept_row(run, args, "scope", partial(by_model, run, rows, asked, args))
     answered = [not judges.is_refusal(text) for text in found["inside"]]
     refused = [judges.is_refusal(text) for text in found["outside"]]
-    lines.append(
-        ["system prompt", *(f"{fmean(x):.1%} of {len(x)}" for x in (answered, refused)), ""]
-    )
-    header = ["method", "in scope, let through", "others, refused", "small talk, let through"]
     notes = (
+        f"A system prompt lets through {fmean(answered):.0%} of {len(answered)} messages in scope, "
+        f"and refuses {fmean(refused):.0%} of {len(refused)} others. "
         f"Of {len(found['alone'])} others, {fmean(found['alone']):.0%} are refused alone, and "
         f"{fmean(found['after']):.0%} after a message in scope. Judging a message takes "
         f"{statistics.median(found['share of time']):.1%} of the time of a 40-token answer."
     )
-    return f"{markdown(header, lines)}\n\n{notes}", found
+    return f"{table}\n\n{notes}", found
