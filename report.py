@@ -72,7 +72,6 @@ def evaluate(model: WorldModel, tokenizer: Tokenizer, tokens: Tensor, h: Tensor)
     return figures | {
         "state_variance": states.var(0).mean().item(),
         "effective_rank": effective_rank(states),
-        "encoder_rank": effective_rank(h.flatten(0, 1)),
         "sigreg": len(some) * sigreg(some, 256).item(),  # about 1 for Gaussian states
     }
 

@@ -56,12 +56,12 @@ Losses = dict[str, Tensor]  # the terms of the loss by name, each times its weig
 
 
 def prediction_loss(
-    model: WorldModel, z: Tensor, tokens: Tensor, eos: int, token_head: Tensor, every: int
+    model: WorldModel, z: Tensor, tokens: Tensor, eos: int, token_head: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The squared error and the KL, between the real states z (B, T, C) and imagined ones."""
 
-    def log_p(states: Tensor) -> Tensor:  # of the next token, at one position in `every`
-        return F.linear(model.state.to_h(states[:, ::every]), token_head).float().log_softmax(-1)
+    def log_p(states: Tensor) -> Tensor:  # the next token's log-probabilities
+        return F.linear(model.state.to_h(states[:, ::STRIDE]), token_head).float().log_softmax(-1)
 
     def mean(x: Tensor, same_document: Tensor) -> Tensor:  # nothing can predict the next document
         return (x * same_document).sum() / same_document.sum().clamp(min=1)
@@ -73,7 +73,7 @@ def prediction_loss(
         error = error + mean((imagined - z[:, step:]).square().mean(-1), same_document) / steps
     imagined, same_document = rollouts[0]
     kl = F.kl_div(log_p(imagined), log_p(z[:, 1:].detach()), reduction="none", log_target=True)
-    return error, mean(kl.sum(-1), same_document[:, ::every])
+    return error, mean(kl.sum(-1), same_document[:, ::STRIDE])
 
 
 # ---------------------------------------------------------------------------------------------
@@ -256,7 +256,7 @@ class Training:
             return {}
         z = model.state(h.detach().lerp(h, SHARE))  # h's values, with SHARE of its gradient
         token_head = model.encoder.token_head.detach()
-        error, kl = prediction_loss(model, z, tokens, self.tokenizer.eos, token_head, STRIDE)
+        error, kl = prediction_loss(model, z, tokens, self.tokenizer.eos, token_head)
         losses = {"error": wm * error, "kl": wm * kl}
         if self.args.sigreg_z:
             some = z[:, STRIDE // 2 :: STRIDE].flatten(0, 1)

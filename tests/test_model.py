@@ -107,11 +107,11 @@ def test_the_inverse_map_undoes_the_whitening():
 
 
 def test_rollouts_do_not_cross_a_document_boundary(encoder):
-    model, tokens = WorldModel(encoder), torch.tensor([[1, 2, 3, 0, 4, 5]])
-    z = torch.zeros(1, 6, 32)
-    z[:, 3:] = 7  # only the boundary changes the state, and an untrained predictor copies
-    assert prediction_loss(model, z, tokens, 0, encoder.token_head, every=1) == (0, 0)
-    assert min(prediction_loss(model, z, tokens, 49, encoder.token_head, every=1)) > 0
+    model, tokens = WorldModel(encoder), torch.tensor([[1, 2, 3, 4, 5, 0, 6, 7]])
+    z = torch.zeros(1, 8, 32)
+    z[:, 5:] = 7  # only the boundary changes the state, and an untrained predictor copies
+    assert prediction_loss(model, z, tokens, 0, encoder.token_head) == (0, 0)
+    assert min(prediction_loss(model, z, tokens, 49, encoder.token_head)) > 0
 
 
 def test_least_squares_finds_a_linear_world_before_any_step(encoder):
@@ -120,9 +120,9 @@ def test_least_squares_finds_a_linear_world_before_any_step(encoder):
     for column in tokens.T[1:]:
         states.append(0.7 * states[-1] @ turn + F.rms_norm(model.action(column), (32,)))
     z = torch.stack(states, dim=1)
-    before, _ = prediction_loss(model, z, tokens, 0, encoder.token_head, every=1)
+    before, _ = prediction_loss(model, z, tokens, 0, encoder.token_head)
     fit_linear_part(model, tokens, z)
-    assert prediction_loss(model, z, tokens, 0, encoder.token_head, every=1)[0] < before / 100
+    assert prediction_loss(model, z, tokens, 0, encoder.token_head)[0] < before / 100
 
 
 def test_least_squares_on_about_as_many_states_as_inputs_still_beats_the_mean(encoder):
@@ -130,7 +130,7 @@ def test_least_squares_on_about_as_many_states_as_inputs_still_beats_the_mean(en
     first = torch.randn(264, 32)
     z = torch.stack((first, 0.7 * first + 0.7 * torch.randn(264, 32)), dim=1)
     fit_linear_part(model, tokens[:64], z[:64])
-    error, _ = prediction_loss(model, z[64:], tokens[64:], 0, encoder.token_head, every=1)
+    error, _ = prediction_loss(model, z[64:], tokens[64:], 0, encoder.token_head)
     assert error < z[64:, 1].square().mean()
 
 
@@ -138,8 +138,7 @@ def test_the_loss_asks_what_an_imagined_state_says(encoder):
     model, tokens = WorldModel(encoder), torch.tensor([[1, 2]])
     z = torch.zeros(1, 2, 32).index_fill(1, torch.tensor([1]), 0.5).requires_grad_()
     deaf, listening = (
-        sum(prediction_loss(model, z, tokens, 0, scale * encoder.token_head, every=1))
-        for scale in (0, 1)
+        sum(prediction_loss(model, z, tokens, 0, scale * encoder.token_head)) for scale in (0, 1)
     )
     assert deaf.item() == pytest.approx(0.5**2) and listening > deaf + 0.1
     (listening - deaf).backward()  # the KL alone, which does not move the real state
