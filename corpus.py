@@ -96,7 +96,7 @@ def read_corpus(path: Path, tell: Tell = lambda line: None) -> list[str]:
 
 
 def without_copies(documents: list[str], tell: Tell) -> list[str]:
-    """Each document once. A model would know a held-out copy by heart."""
+    """Deduplication. A model would know by heart a held-out copy of a training document."""
     distinct = list(dict.fromkeys(documents))
     if copies := len(documents) - len(distinct):
         tell(f"left out {copies:,} documents that are copies of others")
@@ -166,10 +166,10 @@ PARTS = 20  # more spread the held-out text more evenly, but cut more documents 
 
 
 def split(stream: Tensor, window: int, name: object) -> tuple[Tensor, Tensor]:
-    """Rows of tokens to train on, and rows that are held out. Each has room for a window.
+    """Rows of tokens (parts, length) to train on, and rows that are held out for validation.
 
     The stream is cut into equal parts, and the end of each is held out. So the held-out text comes
-    from all over the corpus, even if that is one long sorted file. No token is copied.
+    from all over the corpus, even if that is one long sorted file. A window stays inside one row.
     """
     if len(stream) < 2 * window:
         raise InputError(f"{name} is too small: {len(stream)} tokens, and {2 * window} are needed")

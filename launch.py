@@ -20,7 +20,7 @@ from disk import check_writable, sweep
 from runs import OUT, latest_run
 
 WRITTEN = ("run.pt", "log.csv", "curves.png")  # by a training
-NOT_STORED = {"resume", "out", "device", "given"}  # every other flag is part of the run
+NOT_STORED = {"resume", "out", "device"}  # every other flag is part of the run
 
 
 def in_the_way(folder: Path) -> list[str]:

@@ -13,6 +13,8 @@ the states spread out. The recipe follows Balestriero and LeCun's "LeJEPA" (2025
     python train.py --wm 1 --sigreg-z --data my_texts/
     python train.py --resume --steps 2000                 # go on with the latest run
 
+What is new beside nanoGPT is in `prediction_loss` and `Training.world_model_loss`.
+
 Shapes: B or N windows of text, T tokens in each, C state width, V vocabulary.
 """
 
@@ -50,8 +52,10 @@ WARMUP_STEPS = 30
 # The learning rate never decays. In its place, the model that is saved is an exponential moving
 # average (EMA) of the weights. No step then depends on --steps, so any run can be made longer.
 AVERAGE_OVER = 0.1  # the average reaches back over about this share of the steps so far
-BACKGROUND_STATES = 8192  # states of ordinary text that a run keeps, for costs.py to fit heads on
-PRINT_EVERY, FIRST_SAVE, SAVE_EVERY = 25, 10, 100
+BACKGROUND_STATES = 8192  # states of ordinary text that a run keeps: costs.py's negative examples
+PRINT_EVERY = 25
+FIRST_SAVE = 10  # early, so that a fault in saving shows at once
+SAVE_EVERY = 100
 Losses = dict[str, Tensor]  # the terms of the loss by name, each times its weight
 
 
@@ -60,20 +64,26 @@ def prediction_loss(
 ) -> tuple[Tensor, Tensor]:
     """The squared error and the KL, between the real states z (B, T, C) and imagined ones."""
 
-    def log_p(states: Tensor) -> Tensor:  # the next token's log-probabilities
-        return F.linear(model.state.to_h(states[:, ::STRIDE]), token_head).float().log_softmax(-1)
+    def log_p(states: Tensor) -> Tensor:
+        """The log-probabilities of the next token, as the token head (V, C) reads the states."""
+        h = model.state.to_h(states[:, ::STRIDE])
+        return F.linear(h, token_head).float().log_softmax(-1)
 
-    def mean(x: Tensor, same_document: Tensor) -> Tensor:  # nothing can predict the next document
+    def mean(x: Tensor, same_document: Tensor) -> Tensor:
+        """Without the steps that cross into the next document, which nothing could predict."""
         return (x * same_document).sum() / same_document.sum().clamp(min=1)
 
     steps = min(ROLLOUT, z.size(1) - 1)
     rollouts = list(model.rollouts(z, tokens, eos, steps))
     error = z.new_zeros(())
     for step, (imagined, same_document) in enumerate(rollouts, 1):
-        error = error + mean((imagined - z[:, step:]).square().mean(-1), same_document) / steps
-    imagined, same_document = rollouts[0]
-    kl = F.kl_div(log_p(imagined), log_p(z[:, 1:].detach()), reduction="none", log_target=True)
-    return error, mean(kl.sum(-1), same_document[:, ::STRIDE])
+        real = z[:, step:]  # (B, T - step, C), as is `imagined`
+        error = error + mean((imagined - real).square().mean(-1), same_document) / steps
+
+    imagined, same_document = rollouts[0]  # the KL looks only one step ahead
+    real = z[:, 1:].detach()
+    kl = F.kl_div(log_p(imagined), log_p(real), reduction="none", log_target=True).sum(-1)
+    return error, mean(kl, same_document[:, ::STRIDE])
 
 
 # ---------------------------------------------------------------------------------------------
@@ -81,7 +91,7 @@ def prediction_loss(
 
 
 def orthogonalise(updates: Tensor) -> Tensor:
-    """Newton-Schulz iterations, which bring every singular value of each matrix near 1."""
+    """Newton-Schulz iterations, which bring the singular values of a stack of matrices near 1."""
     tall = updates.size(1) > updates.size(2)
     x = updates.mT if tall else updates
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
@@ -147,13 +157,15 @@ def tf32() -> Iterator[None]:
 @torch.no_grad()
 def take_background(model: WorldModel, h: Tensor) -> tuple[Tensor, Tensor]:
     """From the states (N, C) of ordinary text: a sample, and each token's mean probability (V,)."""
-    model.state.fit_inverse(h)
+    model.state.fit_inverse(h)  # the way back from z to h, for the token head
     background = h[:: math.ceil(len(h) / BACKGROUND_STATES)]
     totals = [model.logits(chunk).softmax(-1).sum(0) for chunk in background.split(128)]
     return background, torch.stack(totals).sum(0) / len(background)
 
 
 class Training:
+    """A model, its corpus and its optimisers, and the loop that trains it."""
+
     def __init__(self, args: argparse.Namespace, folder: Path, saved: dict | None = None) -> None:
         """A new training, or one that resumes from what was `saved` in its folder."""
         args.dtype = str(console.number_format(args.dtype, args.device)).removeprefix("torch.")
@@ -181,11 +193,12 @@ class Training:
         self.check_memory(config, args.batch)
         with console.seeded(args.seed):
             self.model = self.new_model(config).to(args.device)
-        # z stays equal to h. A trained map would learn to drop whatever is hard to predict.
+        # The map from h to z stays the identity. If trained, it would drop what is hard to predict.
         self.model.state.requires_grad_(False)
         self.model.predictor.requires_grad_(args.wm > 0)
         self.average = copy.deepcopy(self.model).requires_grad_(False).eval()
 
+        # Muon is for the blocks' matrices. AdamW takes the embeddings, norms and predictor.
         matrices = [p for p in self.model.encoder.blocks.parameters() if p.dim() == 2]
         others = [p for p in self.model.parameters() if p not in set(matrices)]
         self.optimizers = [
@@ -207,7 +220,7 @@ class Training:
         return WorldModel(Encoder(config))
 
     def check_memory(self, config: Config, batch: int) -> None:
-        """A rough count of the numbers that a step holds, at four bytes each."""
+        """Refuse a model that cannot fit, by a rough count of a step's float32 numbers."""
         channels = config.width * config.layers
         weights = config.width * (config.vocab + 10 * channels)
         activations = batch * config.context * (3 * config.vocab + 20 * channels)
@@ -216,13 +229,14 @@ class Training:
     # The loss.
 
     def batch_at(self, step: int) -> tuple[Tensor, int]:
-        """Random windows (B, T + 1), and a seed for dropout. A resumed run gets the same."""
+        """Random windows (B, T + 1), and a seed for dropout. A resumed run draws the same ones."""
         args = self.args
         generator = torch.Generator().manual_seed(args.seed * 1_000_003 + step)
-        windows = self.train.unfold(1, args.context + 1, 1)  # all of them, in each row of tokens
+        windows = self.train.unfold(1, args.context + 1, 1)  # (rows, starts, T + 1), a view
         rows = torch.randint(windows.size(0), (args.batch,), generator=generator)
         starts = torch.randint(windows.size(1), (args.batch,), generator=generator)
-        return windows[rows, starts].long(), int(torch.randint(2**31, (), generator=generator))
+        seed = int(torch.randint(2**31, (), generator=generator))
+        return windows[rows, starts].long(), seed
 
     def loss_at(self, step: int) -> Losses:
         windows, seed = self.batch_at(step)
@@ -242,16 +256,17 @@ class Training:
         return losses | self.world_model_loss(tokens, h)
 
     def world_model_loss(self, tokens: Tensor, h: Tensor) -> Losses:
-        """The terms after the cross-entropy. Each sends its gradient to:
+        """The world model's terms, on the encoder's states h (B, T, C). Their gradients go to:
 
-        error   the predictor; the encoder, through the state that it starts from and the target
-        kl      the predictor; the encoder, only through the state that it starts from
+        error   the predictor, and the encoder through both the starting state and the target
+        kl      the predictor, and the encoder through the starting state only
         sigreg  the encoder
 
-        The encoder gets only SHARE of each. None trains the embeddings in their other two roles,
-        as the token head and as the predictor's actions.
+        The encoder gets only SHARE of each. The embedding table is also the token head and the
+        predictor's actions, and is detached in both of those roles.
         """
-        model, wm = self.model, self.args.wm
+        model = self.model
+        wm = self.args.wm
         if not wm:
             return {}
         z = model.state(h.detach().lerp(h, SHARE))  # h's values, with SHARE of its gradient
@@ -259,20 +274,21 @@ class Training:
         error, kl = prediction_loss(model, z, tokens, self.tokenizer.eos, token_head)
         losses = {"error": wm * error, "kl": wm * kl}
         if self.args.sigreg_z:
-            some = z[:, STRIDE // 2 :: STRIDE].flatten(0, 1)
+            some = z[:, STRIDE // 2 :: STRIDE].flatten(0, 1)  # (B * T / STRIDE, C)
             losses["sigreg"] = wm * SIGREG_WEIGHT * self.centred_sigreg(some)
         return losses
 
     def centred_sigreg(self, z: Tensor) -> Tensor:
-        """The mean of z (N, C) is left free: the token head uses it as a bias for common tokens."""
+        """z's mean need not be zero: the token head uses it as a bias towards common tokens."""
         return sigreg(z - z.mean(0))
 
     # The loop.
 
     @torch.no_grad()
     def update(self) -> None:
-        """Apply the gradients, and move the average towards the new weights."""
-        for part in self.model.children():  # alone, so that one's gradient never shrinks another's
+        """Apply the gradients, and move the EMA towards the new weights."""
+        # Each part is clipped by itself, or the predictor's gradient would shrink the encoder's.
+        for part in self.model.children():
             nn.utils.clip_grad_norm_(part.parameters(), 1.0)
         for optimizer in self.optimizers:
             [settings] = optimizer.param_groups
@@ -332,7 +348,7 @@ class Training:
     # Checkpoints.
 
     def checkpoint(self) -> None:
-        """Judge the averaged weights on held-out text, and keep them if they are the best yet."""
+        """Judge the EMA on held-out text. The best one so far is saved, as in early stopping."""
         latest = self.as_run(copy.deepcopy(self.average))
         figures = latest.report
         figures["step"] = self.step
@@ -345,6 +361,7 @@ class Training:
         say(f"  it writes {report.short_sample(latest, seed=self.step)}")
 
     def training_windows(self) -> Tensor:
+        """The ordinary text whose states the run keeps."""
         count = 2 * BACKGROUND_STATES // self.args.context + 1
         return spread_windows(self.train, self.args.context, count).to(self.args.device)
 
@@ -363,12 +380,15 @@ class Training:
         with console.seeded(args.seed, args.device):
             figures = report.evaluate(model, tokenizer, unseen, model.encoder(unseen))
         figures["bigram_perplexity"] = report.bigram_perplexity(self.train, unseen, tokenizer.size)
-        origin = {"merges": tokenizer.merges, "words": tokenizer.words.pattern}
-        origin["imagines"] = args.wm > 0
+        origin = {
+            "merges": tokenizer.merges,
+            "words": tokenizer.words.pattern,
+            "imagines": args.wm > 0,  # whether the predictor is trained
+        }
         return Run(self.folder, model, tokenizer, origin, background, frequency, figures)
 
     def save(self, best: Run) -> None:
-        """run.pt holds the best weights, to write with, and the last step's, to resume from."""
+        """run.pt holds the best weights, for generating text, and the last, for --resume."""
         state = {
             "step": self.step,
             "flags": launch.stored_flags(self.args),
@@ -388,12 +408,13 @@ class Training:
         self.model.load_state_dict(state["weights"])
         self.average.load_state_dict(state["average"])
         for optimizer, stored in zip(self.optimizers, state["optimizers"], strict=True):
+            # Only the momenta are restored: the settings are those in __init__.
             optimizer.load_state_dict(optimizer.state_dict() | {"state": stored["state"]})
         self.log = report.Log(state["log"])
         if self.log.rows:
             model = copy.deepcopy(self.average)
             self.best = runs.assemble(self.folder, saved, model, self.tokenizer, self.args.device)
-        else:  # an older format, whose figures are of other held-out text
+        else:  # an older release's run: its figures are of other held-out text, so it has no best
             report.keep_old_log(self.folder, self.step)
 
     def print_report(self) -> None:
@@ -419,10 +440,10 @@ def flags() -> Parser:
     add("--layers", type=number(int, 1, 256), default=3, help="transformer blocks")
     add("--width", type=number(int, 32, 8192), default=128, help="width of the states")
     add("--context", type=number(int, 8, 65536), default=64, help="tokens that the encoder sees")
-    add("--vocab", type=number(int, 257, 1e6), default=3072, help="most tokens for the BPE")
+    add("--vocab", type=number(int, 257, 1e6), default=3072, help="largest BPE vocabulary")
     add("--batch", type=number(int, 2, 65536), default=32, help="windows in a step")
     add("--lr", type=number(float, 1e-12), default=0.02, help="Muon's rate; AdamW gets a quarter")
-    add("--dropout", type=number(float, 0, 0.9), default=0.1, help="more resists overfitting")
+    add("--dropout", type=number(float, 0, 0.9), default=0.1, help="share of activations dropped")
     dtype = "of matrix multiplications; auto is bfloat16 on hardware that has it"
     add("--dtype", choices=console.DTYPES, default="auto", help=dtype)
     return parser
@@ -433,6 +454,7 @@ def run_name(args: argparse.Namespace) -> str:
 
 
 def train_plain(argv: list[str]) -> None:
+    """The whole command, when the package is not there."""
     args = console.parse_plain(flags(), argv)
     with launch.claimed(args, run_name(args)) as folder:
         saved = runs.load_plain(folder) if args.resume else None
@@ -446,7 +468,7 @@ def train_plain(argv: list[str]) -> None:
 @console.script
 def main() -> None:
     sys.modules["train"] = sys.modules[__name__]  # so that the package builds on a copy's own code
-    try:  # a subclass of Training adds large corpora, torchrun and variants; --model is there too
+    try:  # the package adds --model, and subclasses Training for large corpora and torchrun
         from nanorudder.training.command import train_fully as train
     except ModuleNotFoundError:
         train = train_plain

@@ -14,6 +14,7 @@ import torch
 from conftest import ROOT, TOY, same_weights, toy, trained
 from second_device import DEVICE, SecondDevice
 
+import console
 import corpus as corpora
 import disk
 import launch
@@ -441,3 +442,25 @@ def test_the_scripts_alone_resume_a_run_of_the_packages_to_the_same_end(corpus):
     toy(corpus, "--detach", "--steps", 1)
     with pytest.raises(InputError, match="--detach"):
         train.train_plain(["--resume", "--steps", "2"])
+
+
+def test_each_term_of_the_loss_sends_its_gradient_where_the_docstring_says(corpus, monkeypatch):
+    args = train.flags().parse_args([*TOY, "--sigreg-z", "--data", str(corpus), "--device", "cpu"])
+    training = train.Training(args, Path("run"))
+    model, h = training.model, torch.randn(8, 6, 32, requires_grad=True)
+    torch.nn.init.normal_(model.predictor.direct.weight)  # or it would ignore the actions
+
+    def gradients(name):
+        with console.seeded(0):
+            term = training.world_model_loss(torch.arange(48).view(8, 6), h)[name]
+        inputs = (h, model.predictor.keep, model.encoder.embedding)
+        return torch.autograd.grad(term, inputs, materialize_grads=True)
+
+    for name, positions in {"error": [0, 1, 2, 3, 4, 5], "kl": [0, 4], "sigreg": [2]}.items():
+        states, predictor, embedding = gradients(name)
+        assert [t for t in range(6) if states[:, t].any()] == positions  # 5 is only a target
+        assert predictor.any() == (name != "sigreg") and not embedding.any()
+        with monkeypatch.context() as patch:
+            patch.setattr(train, "SHARE", 1)
+            whole = gradients(name)[0]
+        torch.testing.assert_close(states, train.SHARE * whole)
