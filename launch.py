@@ -78,8 +78,6 @@ def stored_flags(args: argparse.Namespace) -> str:
 
 def resumed_flags(parser: Parser, argv: list[str], saved: dict[str, Any]) -> argparse.Namespace:
     """The run's own flags. Only --steps, and --data if the corpus has moved, can be changed."""
-    if not saved["training"]:
-        raise InputError("--resume: this run was fitted on a frozen model, in one go")
     known = vars(parser.parse_args([]))
     for name, value in json.loads(saved["training"]["flags"]).items():
         if name in known:

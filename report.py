@@ -169,7 +169,7 @@ class Log:
 
 def keep_old_log(folder: Path, step: int) -> None:
     """A run of an older format has its rows only in log.csv, which is about to begin anew."""
-    with suppress(FileNotFoundError):
+    with suppress(OSError):  # it may be gone, or be locked by a spreadsheet
         shutil.copyfile(folder / "log.csv", folder / f"log-to-step-{step}.csv")
 
 

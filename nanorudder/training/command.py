@@ -68,6 +68,8 @@ def train_run(argv: list[str], show: bool) -> Path:
             fit_pretrained(args, folder, show)
             return folder
         saved = load_saved(folder) if args.resume else None
+        if saved and not saved["training"]:
+            raise InputError(f"--resume: {folder} was fitted on a frozen model, in one go")
         if saved:
             args = launch.resumed_flags(flags(), argv, saved)
         training = FullTraining(args, folder, saved)
