@@ -58,9 +58,9 @@ class House:
         return [f"Start {room}", *ways_in[:2]]
 
     def forbidding(self, room: str) -> list[str]:
-        """The same with counter-examples that differ only in the room, which makes a head sharp."""
-        near = self.doors[room].values()
-        return [*self.examples(room), "---", *(f"Start {other}" for other in near)]
+        """Counter-examples that differ only in the room tell the head to mean just that word."""
+        others = [f"Start {other}" for other in self.doors if other != room]
+        return [f"Start {room}", "---", *others]
 
     def far_from(self, goal: str) -> list[str]:
         near = {goal}
