@@ -1,6 +1,5 @@
 import copy
 import random
-import shutil
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ import torch.nn.functional as F
 from nanorudder.speed import cache
 from nanorudder.speed import packing as fast
 from nanorudder.speed.cache import CachedPrefixes
-from nanorudder.speed.compiling import compile_blocks
 from nanorudder.training.frozen import fit_linear_part, whiten
 from train import prediction_loss
 from wm import (
@@ -172,19 +170,6 @@ def test_a_packed_encoder_gives_the_same_states(encoder, dtype):
     fast.pack_encoder(packed)
     tolerance = 1e-4 if dtype == torch.float32 else 0.15
     torch.testing.assert_close(packed(tokens), encoder(tokens), atol=tolerance, rtol=0)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
-def test_a_compiled_packed_encoder_gives_the_same_state(encoder):
-    compiled, states = copy.deepcopy(encoder), []
-    fast.pack_encoder(compiled)
-    compile_blocks(compiled)
-    for each in (encoder, compiled):
-        prefixes = CachedPrefixes(WorldModel(each), [[1, 2, 3]])
-        prefixes.append([4])
-        states.append(prefixes.h)
-    torch.testing.assert_close(*states, atol=1e-4, rtol=0)
 
 
 def test_samples_follow_the_models_distribution(encoder):

@@ -1,7 +1,6 @@
 import json
 import random
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,6 @@ from planted import evenly, planted, state_is
 import plan
 from nanorudder import Cost, Planner, generate, heading
 from nanorudder.models.loading import load_run
-from nanorudder.speed import compiling
 from nanorudder.writing import generate as writing
 from plan import MODES
 
@@ -160,32 +158,6 @@ def test_streamed_text_equals_the_json_and_line_i_has_seed_plus_i(run, call):
     second = json.loads(lines[1])
     assert second["text"] and "." not in second["text"]
     assert call(plan, *flags, "--prompt", "The dog", "--seed", 4) == f"The dog{second['text']}\n"
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
-def test_compiling_does_not_change_the_text(run, call, monkeypatch):
-    flags = ["--run", run.folder, "--prompt", "Yesterday we", "--tokens", 60, "--ignore-eos"]
-    flags += [
-        "--task",
-        "football",
-        "--mode",
-        "gradient",
-    ]  # the text outgrows the context, so its cache is made anew
-    plain, calls, build = call(plan, *flags), [], compiling.compiled
-
-    def counting(*args):
-        step = build(*args)
-        return lambda tensors: calls.append(1) or step(tensors)
-
-    monkeypatch.setattr(compiling, "compiled", counting)
-    assert call(plan, *flags, "--compile") == plain
-    assert len(calls) > 55 * run.model.config.layers
-
-
-def test_compiling_without_a_compiler_gets_one_line(run, refusal, monkeypatch):
-    monkeypatch.setenv("CXX", "absent")
-    assert "C++ compiler" in refusal(plan, "--run", run.folder, "--compile")
 
 
 def test_the_plainest_recipe_is_an_argmin_that_ignores_the_seed(run, call):

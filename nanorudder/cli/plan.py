@@ -19,7 +19,6 @@ from nanorudder.cli.trace import print_trace
 from nanorudder.files.prompts import read_prompts
 from nanorudder.research.rudder import with_rudder
 from nanorudder.research.subgoals import with_subgoal
-from nanorudder.speed.compiling import compile_blocks
 from nanorudder.writing.generate import pieces, prepare, write
 from nanorudder.writing.jobs import Job
 from nanorudder.writing.planner import PROPOSALS, Planner, extended
@@ -67,7 +66,6 @@ def add_flags(parser: Parser) -> None:
 
     add = parser.add_argument_group("speed").add_argument
     add("--speculate", type=int, metavar="N", help="tokens guessed ahead (default: where it pays)")
-    add("--compile", action="store_true", help="compile single-token steps; needs a C++ compiler")
 
     add = parser.add_argument_group("research variants (see docs/variants.md)").add_argument
     add("--subgoal", action="store_true", help="follow level 2's plan (a run with --level2)")
@@ -98,7 +96,6 @@ def check_flags(args: argparse.Namespace) -> None:
 def imply_flags(args: argparse.Namespace) -> None:
     """Set the flags that follow from others."""
     args.chat = args.chat or bool(args.given & {"system", "interactive", "only"})
-    args.speculate = 0 if args.compile else args.speculate
     if args.interactive and not (args.tokens or args.given & {"match", "schema"}):
         args.tokens = ANSWER_TOKENS
     if args.chat or args.given & {"prompts", "require", "end_with", "match", "schema"}:
@@ -137,8 +134,6 @@ def plan_fully() -> None:
         planner.run = with_rudder(planner.run, planner.tasks)
     if args.subgoal:
         planner = with_subgoal(planner, planner.tasks)
-    if args.compile:
-        compile_blocks(planner.run.model.encoder)
     show(replace(extended(planner), speculate=args.speculate), items, options, args)
 
 
