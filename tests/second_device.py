@@ -2,7 +2,7 @@
 
 Inside `with SecondDevice():`, tensors can be made on and moved to DEVICE. They compute for real,
 and raise wherever CUDA would. The mode also notes each time that the host would wait for the GPU,
-and each copy from the host.
+and the size of each copy from the host.
 """
 
 import torch
@@ -80,7 +80,7 @@ class Kernels(TorchDispatchMode):
         if name in WAITING or not there:
             self.waits.append(name)
         if there and any(x.dim() and not isinstance(x, Remote) for x in tensors):
-            self.copies.append(name)
+            self.copies.append(sum(x.numel() for x in tensors if not isinstance(x, Remote)))
         if target:
             kwargs["device"] = torch.device("cpu")
         inner, inner_kwargs = tree_map_only(Remote, lambda x: x.inner, (args, kwargs))

@@ -153,12 +153,33 @@ def written(run, **settings):
 
 
 @pytest.mark.parametrize("settings", EVERY_MODE)
-def test_a_gpu_writes_the_cpus_tokens(run, settings):
+def test_a_gpu_writes_the_cpus_tokens_when_nothing_is_left_to_chance(run, settings):
+    settings = {**settings, "temperature": 0, "horizon": 0}
     expected = written(run, **settings)
     with SecondDevice():
         assert written(load_run(run.folder, str(DEVICE)), **settings) == expected
     if torch.cuda.is_available():
         assert written(load_run(run.folder, "cuda"), **settings) == expected
+
+
+@pytest.mark.parametrize("settings", EVERY_MODE)
+def test_a_token_waits_at_most_twice_and_nothing_large_comes_from_the_cpu(
+    run, football, no_numbers, settings
+):
+    with SecondDevice() as second:
+        remote, counts = load_run(run.folder, str(DEVICE)), []
+        task, guard = learned(remote, "football"), learned(remote, "no-numbers")
+
+        def watch(progress):
+            counts.append((len(second.waits), len(second.copies)))
+
+        planner = Planner(remote, [task], [guard], residual="none", **settings)
+        for _ in range(2):  # what is worked out only once is not counted
+            counts.clear()
+            generate(planner, PROMPTS, 12, ignore_eos=True, watch=watch)
+    waits, _ = torch.tensor(counts[:-1]).diff(dim=0).T.tolist()
+    assert min(waits) == 1 and max(waits) <= 2  # for the chosen tokens, and to prune
+    assert max(second.copies[counts[0][1] : counts[-2][1]]) < 100  # a few numbers for each row
 
 
 def traced(step, inputs):
@@ -206,6 +227,14 @@ def test_a_graph_is_recorded_once_for_each_shape_and_writes_the_eager_text(
     assert "eagerly" not in capsys.readouterr().err
     monkeypatch.setattr(graphs, "has_graphs", lambda device: False)
     assert texts() == replayed
+
+
+def test_idle_stores_are_bounded_in_bytes(graphed, monkeypatch):
+    encoder = graphed[0].model.encoder
+    monkeypatch.setattr(graphs, "IDLE_BYTES", 1000)
+    for size in (100, 120, 110, 999):  # of four bytes each
+        graphs.Store(encoder, (size,))
+    assert [len(tensor) for tensor, _ in graphs.idle[encoder]] == [120, 110]
 
 
 def test_two_streams_at_once_do_not_share_a_store(graphed):

@@ -18,7 +18,7 @@ from wm import Encoder
 
 Pass = Callable[..., Tensor]
 Graphs = dict[int, Pass]  # by the number of new tokens in a row
-IDLE_STORES = 4  # that are kept for each encoder
+IDLE_BYTES = 500e6  # of the stores that are kept for each encoder; the oldest go first
 idle: weakref.WeakKeyDictionary[Encoder, deque[tuple[Tensor, Graphs]]] = weakref.WeakKeyDictionary()
 failed: weakref.WeakSet[Encoder] = weakref.WeakSet()  # whose pass could not be recorded
 
@@ -49,6 +49,7 @@ def record(step: Pass, inputs: tuple[Tensor, ...]) -> Pass:
     with torch.cuda.device(fixed[0].device):
         step(*fixed)  # whatever is made only once has to be made before the recording
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # a graph has a pool of its own, and cannot free memory for it
         try:
             graph, output = capture(lambda: step(*fixed))
         except RuntimeError:
@@ -66,12 +67,19 @@ def record(step: Pass, inputs: tuple[Tensor, ...]) -> Pass:
     return replay
 
 
+def put_by(kept: deque[tuple[Tensor, Graphs]], tensor: Tensor, graphs: Graphs) -> None:
+    if tensor.nbytes <= IDLE_BYTES:
+        kept.append((tensor, graphs))
+    while sum(each.nbytes for each, _ in kept) > IDLE_BYTES:
+        kept.popleft()
+
+
 class Store:
     """Keys and values (layers, 2, B, kv_heads, slots, head_width), on loan to one cache."""
 
     def __init__(self, encoder: Encoder, shape: tuple[int, ...]) -> None:
         self.encoder = encoder
-        kept = idle.setdefault(encoder, deque(maxlen=IDLE_STORES))
+        kept = idle.setdefault(encoder, deque())
         fitting = [i for i, (tensor, _) in enumerate(kept) if tensor.shape == shape]
         if fitting:
             self.tensor, self.graphs = kept[fitting[-1]]
@@ -79,7 +87,7 @@ class Store:
         else:
             self.tensor, self.graphs = encoder.embedding.new_zeros(shape), {}
         if has_graphs(self.tensor.device):
-            weakref.finalize(self, kept.append, (self.tensor, self.graphs))
+            weakref.finalize(self, put_by, kept, self.tensor, self.graphs)
 
     @torch.inference_mode()
     def replay(self, step: Pass, *inputs: Tensor) -> Tensor:

@@ -81,9 +81,6 @@ class Packed(nn.Module):
         self.transposed = product(layer.weight.T) if differentiable else None
         self.inputs, self.dtype = layer.in_features, layer.weight.dtype
 
-    def unpacked(self) -> Tensor:
-        return self.product(torch.eye(self.inputs, dtype=self.dtype)).T.contiguous()
-
     def forward(self, x: Tensor) -> Tensor:
         if self.transposed and x.requires_grad:
             y = Differentiable.apply(x, self.product, self.transposed)
