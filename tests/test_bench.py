@@ -4,16 +4,18 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from conftest import TOY
+from conftest import TOY, toy
 
+import disk
 import runs
 import train
 from console import InputError
 from disk import read_examples
-from nanorudder.bench import blind, cases, figures, judges, source, tables, values
+from nanorudder.bench import blind, cases, figures, judges, news, source, tables, values
 from nanorudder.bench import main as bench
 from nanorudder.bench.maps import MAPS
 from nanorudder.files.prompts import read_lines
+from nanorudder.models.loading import load_run
 
 
 @pytest.fixture
@@ -70,6 +72,31 @@ def test_the_sources_experiments_train_a_judge_aside_and_say_what_holds(run, cal
     same, different = ("a {} hold", False, False), ("b {} hold", False, True)
     assert source.verdict(same) == "The pattern is the same: a does not hold."
     assert source.verdict(same, different).startswith("The pattern differs: here b does hold;")
+
+
+def test_the_source_table_takes_a_users_run_task_and_prompts(corpus, call, monkeypatch):
+    monkeypatch.setattr(source, "JUDGE", [*TOY, "--steps", "2"])
+    monkeypatch.setattr(source, "TOKENS", 4)
+    mine = toy(corpus, "--steps", 2)
+    Path("soup.txt").write_text("Hot soup.\nSalty broth.\nA bowl of stew.\nThin gruel.")
+    Path("prompts.txt").write_text("At noon")
+    flags = ["--run", mine.folder, "--task", "soup.txt", "--prompts", "prompts.txt", "--most", 2]
+    printed = call(bench, "source", *flags, "--rows", "predictors")
+    assert printed.count("The pattern") == 1 and "sees only the token" in printed
+    [judge] = Path("out/bench").glob("judge-*")
+    assert load_run(judge).origin["merges"] == mine.origin["merges"]  # it read the same corpus
+    ours, its = (
+        [disk.load_file(path, "head")["examples"] for path in folder.glob("heads/sentences*")]
+        for folder in (mine.folder, judge)
+    )
+    assert (ours, its) == ([["Hot soup.", "A bowl of stew."]], [["Salty broth.", "Thin gruel."]])
+
+
+def test_the_news_judge_knows_a_topic_by_its_words_and_is_unsure_of_others():
+    texts = {"sport": "goal match team " * 9 + "the", "money": "bank shares profit " * 9 + "the"}
+    judge = news.NaiveBayes([{"topic": topic, "text": text} for topic, text in texts.items()])
+    assert judge.is_on("sport", "The team's goal.") and not judge.is_on("money", "The team's goal.")
+    assert not judge.is_on("sport", "The zebra.")
 
 
 def test_a_field_is_right_only_under_its_own_key():

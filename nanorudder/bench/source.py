@@ -1,14 +1,18 @@
-"""The source's experiments, on the small run: `python bench.py source`. Needs only torch.
+"""The source's experiments, on any run and task. It needs only torch and numpy.
 
-As in the source, affinity is the mean probability that a football head on another run's encoder
-gives to a text, and that head learns from other sentences than the planner's. The source's figures
-are from another corpus, model and judge, so only the pattern can be compared.
+    python bench.py source                   # the small run, and football
+    python bench.py source --run out/mine --task my_sentences.txt --rows predictors
+
+As in the source, affinity is the mean probability that a head on another run's encoder gives to a
+text, and that head learns from other sentences than the planner's. The source's figures are from
+another corpus, model and judge, so only the pattern can be compared.
 """
 
 import argparse
 import importlib.util
 import io
-from collections.abc import Callable, Collection
+import json
+from collections.abc import Callable, Collection, Sequence
 from contextlib import redirect_stderr
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,6 +23,8 @@ from typing import Any
 import numpy as np
 
 import console
+import disk
+from console import InputError
 from costs import Cost, heading, learned
 from disk import read_examples
 from nanorudder.bench.cases import BENCH
@@ -26,7 +32,8 @@ from nanorudder.bench.controls import copying, token_only
 from nanorudder.bench.figures import Record, markdown
 from nanorudder.bench.judge_run import affinities, perplexity, train_aside
 from nanorudder.files.prompts import read_lines
-from nanorudder.models.loading import load_run
+from nanorudder.models.loading import load_run, load_saved
+from nanorudder.training.first_use import open_run
 from nanorudder.writing.generate import generate
 from nanorudder.writing.jobs import Continuation
 from nanorudder.writing.planner import Planner
@@ -46,24 +53,26 @@ REAL: dict[str, Any] = IMAGINED | {"real": True}
 class Lab:
     run: Run
     judge: Run
+    judged_by: list[str]  # the sentences of the judge's head
+    prompts: list[str]
     count: int
     seed: int
     rows: Record = field(default_factory=dict)  # every row so far, by its name
     writers: dict[str, Callable[..., list[Continuation]]] = field(default_factory=dict)
 
     def measure(
-        self, name: str, tasks: list[Cost], prompts: str = "test.txt", **settings: Any
+        self, name: str, tasks: list[Cost], prompts: Sequence[str] = (), **settings: Any
     ) -> None:
         console.say(f"source: {name}")
         run = settings.pop("run", self.run)
-        lines = (read_lines(BENCH / "prompts" / prompts) * self.count)[: self.count]
+        lines = (list(prompts or self.prompts) * self.count)[: self.count]
         planner = Planner(run, tasks, residual="none", **settings)
         self.writers[name] = partial(generate, planner, tokens=TOKENS, ignore_eos=True, watch=len)
         written = self.writers[name](lines, seed=self.seed)
         texts = [text.text for text in written]
         self.rows[name] = {
             "texts": texts,
-            "affinity": affinities(self.judge, str(BENCH / "judge.txt"), texts),
+            "affinity": affinities(self.judge, self.judged_by, texts),
             "numeric": [fmean(run.pieces[t].isdigit() for t in x.token_ids) for x in written],
             "perplexity": perplexity(self.judge, texts),
             "surprise": fmean(text.surprise for text in written),
@@ -73,7 +82,7 @@ class Lab:
 
     def time(self, names: Collection[str]) -> None:
         """The rows take turns, so that a busy machine slows them all alike."""
-        prompts = read_lines(BENCH / "prompts" / "test.txt")[: min(TIMED, self.count)]
+        prompts = (self.prompts * TIMED)[: min(TIMED, self.count)]
         for seed, prompt in enumerate(prompts, self.seed):
             for name in names:
                 with redirect_stderr(io.StringIO()):  # a control warns that it misses its task
@@ -112,7 +121,6 @@ def verdict(*claims: tuple[str, bool, bool]) -> str:
 
 
 def modes(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
-    lab.measure("free", sentence, mode="free")
     for mode in ("additive", "gradient", "mpc"):
         lab.measure(f"{mode}, heading", sentence, mode=mode)
     lab.measure("mpc, head", head, mode="mpc")
@@ -160,7 +168,7 @@ def gammas(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
 
 
 def numbers(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
-    asked: dict[str, Any] = {"prompts": "small-numbers.txt"}
+    asked: dict[str, Any] = {"prompts": read_lines(BENCH / "prompts" / "small-numbers.txt")}
     guarded: dict[str, Any] = asked | {"guards": [learned(lab.run, "no-numbers")]}
     lab.measure("unsteered", [], **asked)
     lab.measure("heading", sentence, **asked, **IMAGINED)
@@ -208,6 +216,7 @@ def gates(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
 
 def predictors(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
     rows: dict[str, dict[str, Any]] = {
+        "no steering": {"mode": "free"},
         "a predictor that copies the state": {"run": copying(lab.run)},
         "one that sees only the token": {"run": token_only(lab.run)},
         "the trained predictor": {},
@@ -216,7 +225,7 @@ def predictors(lab: Lab, head: list[Cost], sentence: list[Cost]) -> str:
     for name, settings in rows.items():
         lab.measure(name, head, **settings)
     lab.time(rows)
-    *blinded, trained, real = rows
+    _, *blinded, trained, real = rows
     found = verdict(("encoding the candidates {} steer better", True, lab.above(real, trained)))
     controls = " and ".join(
         f"{'beats' if lab.above(trained, control) else 'does not beat'} {control}"
@@ -252,28 +261,52 @@ def plot(rows: Record, path: Path) -> None:
     figure.savefig(path)
 
 
+def own_sentences(task: str) -> tuple[list[str], list[str]]:
+    """A sentence file's lines for the planner, and for the judge. Each has half of them."""
+    examples, counters = read_examples(task)
+    if len(examples) < 2:
+        raise InputError(f"{task} needs two examples or more, since the judge takes half of them")
+    return [*examples[::2], "---", *counters[::2]], [*examples[1::2], "---", *counters[1::2]]
+
+
+def judge_for(run: Run, args: argparse.Namespace) -> Run:
+    """A second run on the same corpus, with another seed."""
+    if args.judge_run:
+        return load_run(Path(args.judge_run), args.device)
+    training = load_saved(run.folder)["training"]
+    data = args.data or (training and json.loads(training["flags"])["data"])
+    folder = args.out / (f"judge-{disk.digest(str(data))}" if data else "judge")
+    train_aside([*JUDGE, *(["--data", str(data)] if data else []), "--device", args.device], folder)
+    return load_run(folder, args.device)
+
+
 def source(args: argparse.Namespace) -> tuple[str, Record]:
-    """The source's experiments on the small run, offline. It trains what it lacks."""
-    if args.model:
-        raise console.InputError(
-            "the source table is for the small run; it does not go with --model"
-        )
-    device = ["--device", args.device]
-    folder = Path(args.run or OUT / "wm1-sz1")
-    if not (args.run or (folder / "run.pt").exists()):
-        train_aside([*RECIPE, *device], folder)
-    judge = Path(args.judge_run or args.out / "judge")
-    if not args.judge_run:
-        train_aside([*JUDGE, *device], judge)
-    run = load_run(folder, args.device)
-    lab = Lab(run, load_run(judge, args.device), args.most or TEXTS, args.seed)
-    head = [learned(run, "football")]
-    sentence = [heading(run, read_examples("football")[0][0])]
+    """The source's experiments, offline, on the small run or your own. It trains what it lacks."""
+    chosen = {t: f for t, f in EXPERIMENTS.items() if not args.rows or f.__name__ in args.rows}
+    if not chosen:
+        names = ", ".join(experiment.__name__ for experiment in EXPERIMENTS.values())
+        raise InputError(f"--rows: the source table has {names}")
+    examples, judged_by = read_examples("football")[0], read_lines(BENCH / "judge.txt")
+    if args.task:
+        examples, judged_by = own_sentences(args.task)
+    prompts = read_lines(args.prompts or BENCH / "prompts" / "test.txt")
+    folder = args.run
+    if not (folder or args.model):
+        folder = OUT / "wm1-sz1"
+        if not (folder / "run.pt").exists():
+            train_aside([*RECIPE, "--device", args.device], folder)
+    run = open_run(folder, args.model, args.device, args.dtype)
+    if not run.imagines:
+        raise InputError(f"{run.folder} has no predictor, so it has no world model to measure")
+    lab = Lab(run, judge_for(run, args), judged_by, prompts, args.most or TEXTS, args.seed)
+    head = [learned(run, examples)]
+    sentence = [heading(run, examples[0])]
+    lab.measure("free", sentence, mode="free")
     parts = [
         f"{lab.count} texts a row, of {TOKENS} tokens. The source's figures are in brackets. "
         f"ms is for each token, of {min(TIMED, lab.count)} texts that are written one at a time."
     ]
-    for title, experiment in EXPERIMENTS.items():
+    for title, experiment in chosen.items():
         parts.append(f"### {title}\n\n{experiment(lab, head, sentence)}")
     if importlib.util.find_spec("matplotlib"):
         plot(lab.rows, args.out / "source.png")
