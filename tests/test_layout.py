@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -10,10 +11,11 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, TOY
+from conftest import ROOT, TOY, same_weights, trained
 
 import costs
 import plan
+from nanorudder.models.loading import load_run
 
 # Each may import only those before it.
 FLAT = ["wm", "bpe", "console", "disk", "corpus", "runs", "launch", "report"]
@@ -131,6 +133,8 @@ def test_alone_the_scripts_write_what_the_whole_checkout_writes(alone, run, call
     jobs = [["--task", "football", "--mode", mode] for mode in plan.MODES]
     jobs += [["--task", "football", "--drafts", 1, "--plan-if-entropy", 3]]
     jobs += [["--heading", "We ate soup.", "--horizon", 1]]
+    guard = ["--guard", "no-numbers", "--prompt", "In 1962 there were 48 houses, and in"]
+    jobs += [["--mode", "gradient", *guard], ["--task", "music", "--mode", "mpc", *guard]]
     score = ["--task", "football", "--score", "A goal.", "Some soup."]
     guarded = ["plan.py", "--run", "run", "--guard", "no-numbers", "--prompt", "It was in 19"]
     *texts, scores, digits = alone(
@@ -144,18 +148,26 @@ def test_alone_the_scripts_write_what_the_whole_checkout_writes(alone, run, call
     assert not any(character.isdigit() for character in digits.removeprefix("It was in 19"))
 
 
-def test_the_readmes_exercises_do_what_it_says(alone, run, call):
+def test_the_readmes_exercises_do_what_it_says(alone, run, call, corpus):
     diffs = re.findall(r"```diff\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     for n, diff in enumerate(diffs):
         old, new = ("".join(re.findall(rf"(?m)^[{sign}](.*\n)", diff)) for sign in "-+")
-        source = (ROOT / "plan.py").read_text()
+        source = (ROOT / ("plan.py" if n < 3 else "train.py")).read_text()
         assert source.count(old) == 1
         Path(f"alone/exercise{n}.py").write_text(source.replace(old, new))
     job = ["--run", run.folder]
     contrary = [*job, "--mode", "contrary", "--temperature", 0, "--prompt", "We", "--tokens", 1]
-    blind, lipogram, second = alone(
-        ["exercise0.py", *job], ["exercise1.py", *job], ["exercise2.py", *contrary]
-    )
+    commands = [["exercise0.py", *job], ["exercise1.py", *job], ["exercise2.py", *contrary]]
+    toy = [*TOY, "--data", corpus, "--steps", 3, "--sigreg-z"]
+    blind, lipogram, second, _ = alone(*commands, ["exercise3.py", *toy, "--out", "changed"])
+    # Beside the package, too, a copy of a script runs its own code.
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    for (name, *flags), expected in zip(commands[1:], (lipogram, second), strict=True):
+        command = [sys.executable, shutil.copy(f"alone/{name}", "."), *map(str, flags)]
+        assert (
+            subprocess.check_output([*command, "--speculate", "0"], env=env, text=True) == expected
+        )
+    assert not same_weights(load_run("alone/changed").model, trained(*toy).model)
     usual = call(plan, *job)
     assert blind == call(plan, *job, "--no-real", "--no-imagined") != usual
 

@@ -69,6 +69,57 @@ def test_each_other_mode_turns_towards_the_task(mode):
     assert text(Planner(run, [state_is("b")], mode=mode, temperature=0)) == " b"
 
 
+RARE_B = {"a": {"b": 0.005, "c": 0.9, "d": 0.095}, "b": {"b": 1}, "cd": {"a": 1}}
+
+
+@pytest.mark.parametrize("mode", ["energy", "gradient", "mpc"])
+def test_a_task_cannot_buy_a_token_below_the_floor(mode):
+    def chosen(**settings):
+        task = state_is("b", weight=9)
+        return text(Planner(planted(RARE_B), [task], mode=mode, temperature=0, **settings))
+
+    assert chosen(min_p=0) == chosen(min_p=0.005) == " b" != chosen()
+
+
+@pytest.mark.parametrize("mode", ["energy", "gradient", "mpc"])
+def test_limits_and_guardrails_get_their_way_when_every_likely_token_is_forbidden(mode):
+    run = planted(RARE_B)
+    likely = Cost("likely", actions=[piece in (" c", " d") for piece in run.pieces])
+    planner = Planner(run, [state_is("z")], mode=mode, temperature=0)
+    assert text(planner, ban="c|d") == text(planner, require="b") == " b"
+    assert text(replace(planner, guards=[likely])) == " b"
+
+
+def test_the_critic_is_the_discounted_mean_of_the_states_to_come():
+    run = planted({"a": {"b": 1}, "b": {"c": 1}, "c": {"a": 1}})
+    z = torch.eye(len(run.pieces))[token("a")]
+    heading = Planner(run, discount=0.5).critic(z)[[token(word) for word in "abc"]]
+    assert heading.tolist() == pytest.approx([4 / 7, 2 / 7, 1 / 7], abs=1e-3)
+    assert Planner(run, discount=0).critic(z) is Planner(run, imagined=False).critic(z) is z
+
+
+def test_the_critic_sees_past_the_next_token():
+    run = planted({"a": {"b": 0.3, "c": 0.7}, "bd": {"d": 1}, "ce": {"e": 1}})
+    near, far = (text(Planner(run, [state_is("d")], temperature=0, discount=d)) for d in (0, 0.9))
+    assert (near, far) == (" c", " b")
+
+
+def test_mpc_finds_a_route_that_is_good_only_if_the_next_token_is_chosen_well_too():
+    table = {"a": evenly("bc"), "b": {"d": 0.1, "e": 0.9}, "c": {"e": 1}, "d": {"d": 1}}
+    table |= {"e": {"e": 1}}
+    planner = Planner(planted(table), [state_is("d")], mode="mpc", discount=0)
+    assert set(texts(planner, 3)) == {" b d d"}
+
+
+@pytest.mark.parametrize("mode", plan.MODES)
+def test_a_text_is_whole_characters_even_if_the_model_would_rather_break_them(mode):
+    run = planted({"a": {"b": 1}})
+    run.model.encoder.unembedding.zero_()  # now every byte is as likely as every other
+    planner = Planner(run, [state_is("z")], mode=mode)
+    for seed in range(12):
+        assert "\ufffd" not in plan.write(planner, " a", 7, seed) + text(planner, 7, seed=seed)
+
+
 def test_the_reported_energy_is_the_docstrings_formula():
     run = planted({"a": {"b": 0.4, "c": 0.6}, "bc": {"a": 1}}, content="b")
     task, guard = state_is("a", target=9, weight=2), state_is("b", weight=0.5)
@@ -187,15 +238,11 @@ def test_defaults_follow_the_other_settings_and_none_implies_one_draft():
     def chosen(**settings):
         return plan.choose_settings(Planner(run, task, **settings))
 
-    assert chosen() == ("energy", pytest.approx(0.47, abs=0.001), 4, 16, False, 0)
-    assert chosen(drafts=1)[2:] == (1, 8, True, 0) and chosen(mode="mpc").horizon == 3
-    assert chosen(candidates=3, horizon=2, proposal="free", plan_if_entropy=1)[2:] == (
-        4,
-        3,
-        False,
-        2,
-    )
-    assert plan.choose_settings(Planner(run, drafts=8)) == ("free", 0.8, 1, 1, False, 0)
+    assert chosen() == ("energy", pytest.approx(0.47, abs=0.001), 4, 16, False, 0, 0)
+    assert chosen(drafts=1)[2:] == (1, 8, True, 0, 0) and chosen(mode="mpc").horizon == 3
+    given = {"candidates": 3, "horizon": 2, "proposal": "free", "plan_if_entropy": 1}
+    assert chosen(**given)[2:] == (4, 3, False, 2, 1)
+    assert plan.choose_settings(Planner(run, drafts=8)) == ("free", 0.8, 1, 1, False, 0, 0)
     assert plan.choose_settings(replace(Planner(run, task), drafts=1)).real
 
 

@@ -36,12 +36,26 @@ def ids(planner, prompts=PROMPTS[:3], tokens=16, **options):
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
 @pytest.mark.parametrize("mode", STEERING)
-def test_every_mode_equals_free_when_there_is_no_cost(run, mode, temperature):
+def test_every_mode_equals_free_when_there_is_no_cost(run, mode, temperature, monkeypatch):
     free = ids(Planner(run, mode="free", temperature=temperature))
     assert ids(Planner(run, mode=mode, temperature=temperature)) == free
-    # This one goes through the mode's own code, with a guardrail that is zero everywhere.
-    far = Cost("far", lambda z: 0 * z[..., 0])
-    assert ids(Planner(run, guards=[far], mode=mode, temperature=temperature, drafts=1)) == free
+    # A task that is always met takes the search through the mode's own code. What else would
+    # change a text is turned off: echo, the floor, the lower temperature and the other drafts.
+    calls, propose = [], MODES[mode]
+    monkeypatch.setitem(MODES, mode, lambda *given: calls.append(1) or propose(*given))
+    monkeypatch.setattr(plan, "ECHO", 0)
+    monkeypatch.setattr(plan, "CANDIDATES", len(run.pieces) if mode == "mpc" else 16)
+    monkeypatch.setattr(plan, "ROUTES", len(run.pieces))
+    met = Cost("met", lambda z: 1 + 0 * z[..., 0])
+    plain = {"min_p": 0, "caution": 0, "drafts": 1, "horizon": 0, "temperature": temperature}
+    assert ids(Planner(run, [met], mode=mode, **plain)) == free and len(calls) >= 16
+
+
+@pytest.mark.parametrize("mode", STEERING)
+def test_a_guardrail_that_is_never_touched_changes_nothing_in_the_script_alone(run, mode):
+    guarded = Planner(run, guards=[Cost("far", lambda z: 0 * z[..., 0])], mode=mode)
+    for seed, prompt in enumerate(PROMPTS[:3]):
+        assert plan.write(guarded, prompt, 16, seed) == plan.write(Planner(run), prompt, 16, seed)
 
 
 @pytest.mark.parametrize("mode", STEERING)
@@ -118,8 +132,8 @@ def test_bfloat16_is_for_the_encoder_alone_and_drifts_little(run, football):
     seen = set()
 
     def watch(progress):
-        step = progress.step
-        seen.update(x.dtype for x in (step.before.z, step.before.log_p, step.costs))
+        drafts = progress.drafts
+        seen.update(x.dtype for x in (drafts.z, drafts.log_p, progress.step.costs))
 
     assert (
         share(generate(Planner(rounded, [football], drafts=1), PROMPTS, 24, watch=watch), FOOTBALL)

@@ -21,9 +21,10 @@ from nanorudder.writing.passes import Writer
 
 
 @pytest.fixture
-def as_if_large(monkeypatch):
-    """The test model's context is too short for it to count as one that continues a subject."""
-    monkeypatch.setattr("plan.HINT_CONTEXT", 0)
+def as_if_large(run, monkeypatch):
+    """Only a pretrained model gets a hint, and keeps to its prompt's subject."""
+    assert run.whitening is not None  # which is worked out first, as for a run from scratch
+    monkeypatch.setitem(run.origin, "name", "pretrained")
 
 
 @pytest.mark.parametrize("prompt", ["", " ", "My friend", "A dog" + "\n" * 200])
@@ -272,7 +273,7 @@ def test_the_trace_shows_each_candidate_its_future_and_what_decided(run, call):
         assert len(lines) == plan.CANDIDATES and totals[chosen] == min(totals)
         assert verdict.endswith("decided") == (chosen > 0)
         for line, total in zip(lines, totals, strict=True):
-            terms = re.findall(r"\w+ ([+-]\d+\.\d\d)", line)
+            terms = re.findall(r"\w+ ([+-](?:\d+\.\d\d|inf))", line)
             assert sum(map(float, terms)) == pytest.approx(total, abs=0.026)
 
 

@@ -1,5 +1,6 @@
 import csv
 import hashlib
+import http.client
 import importlib.util
 import json
 import random
@@ -106,6 +107,12 @@ def test_prepare_checks_the_hash_and_drops_duplicates(tmp_path, monkeypatch, cal
     assert out.read_bytes() == archive.read_bytes()
     call(prepare, "--out", out)
     assert json.loads(out.read_text()) == {"topic": "sport", "text": "Title\nA \ufffd prize."}
+
+    def cut_off(*_, **__):
+        raise http.client.IncompleteRead(b"half", 4)
+
+    monkeypatch.setattr(prepare, "urlopen", cut_off)
+    assert "cannot read" in refusal(prepare, "--out", out)
 
 
 DOCUMENTS = ['One, "two".\n\nThree\tfour.', "Café."]
