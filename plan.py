@@ -1,25 +1,29 @@
-"""Write text by minimising an energy.
+"""Write text by minimising an energy, which is a cost that says how bad a text is.
 
     E(text) = the mean over its tokens of (task + guardrail + implausibility + echo) + residual
 
-    task             weight * how far from the examples the text is heading, by the critic
-    guardrail        weight * (how near the state is to the forbidden examples + the token's veto)
+    task             how far from the wanted examples the text is heading, according to the critic
+    guardrail        how near the state and the token are to the forbidden examples
     implausibility   gamma * -log p(token), so a smaller gamma steers harder
-    echo             ECHO if the token repeats a word or a phrase
-    residual         gamma * nce_train.py's judgement, if that is trained; it only ranks drafts
+    echo             a repetition penalty
+    residual         gamma * nce_train.py's judgement of the whole text, if that is trained
 
-The search keeps a few drafts. For each it samples some candidates for the next token, the predictor
-imagines the state after each candidate, and the terms choose among them, with the sampling noise
-left in. The encoder reads the winner, and the draft pays the same terms on the real state. Every
-few tokens the better drafts replace the worse. This is a stochastic beam search: it looks for a low
-E, and is not an unbiased sampler.
+The search is a stochastic beam search, and its beams are called drafts. For each draft it samples a
+few candidates for the next token, and the predictor imagines the state after each. It then takes
+
+    the candidate with the least   task + guardrail + echo - gamma * (log q + temperature * noise)
+
+among those that the language model finds plausible. q is the distribution that the candidates come
+from, which by default is the model's own p. The noise is Gumbel noise, so with no costs this is an
+ordinary sample. The encoder then reads the chosen token, and the draft's energy grows by the same
+terms, now on the real state. Every few tokens, the better drafts replace the worse.
 
 Planning by imagined states follows LeCun's "A Path Towards Autonomous Machine Intelligence" (2022).
-Candidates are drawn by the Gumbel top-k trick (Kool et al., 2019). The hint is classifier-free
-guidance (Sanchez et al., 2023), and `gradient` is a kin of PPLM (Dathathri et al., 2020).
+Candidates are drawn by the Gumbel top-k trick (Kool et al., 2019). The `gradient` mode is a kin of
+PPLM (Dathathri et al., 2020), and `mpc` is random shooting, as in PETS (Chua et al., 2018).
 
-The file has the terms, the loop, the gate, the five modes, and `main`, in that order. "The package"
-is the folder nanorudder/, which adds pretrained models, chat and more. This script runs without it.
+The file has the settings, the drafts, the energy, the loop, five modes, and the command line, in
+that order. `search` is the loop, which corresponds to nanoGPT's `generate`.
 
     python plan.py --mode energy --gamma 0.1
     python plan.py --task cooking --guard no-numbers --prompt "Yesterday we"
@@ -49,35 +53,35 @@ from wm import Prefixes, gumbel
 # Shapes: B prompts, D drafts of each, R = B * D rows, K candidates for a token, S states after each
 # candidate, C state width, V vocabulary.
 
-# The search's tuned numbers. `bench.py ablations` changes those for a task in turn.
-GAMMA = 0.1  # the default, at which the others were chosen
-MIN_P = 0.02  # the floor: a higher one writes safer text, and leaves a task less to choose from
-DRAFTS = 4  # more find a lower energy, and each takes the encoder's time
-CANDIDATES = 16  # more steer harder, and cost little when their states are imagined
-BLOCK = 4  # tokens between prunings: fewer prune a topic's first word before it has paid off
-ECHO = 0.4  # without it, the likeliest text is a loop
-VETO = 2.0  # what a guardrail's own tokens cost: enough to overrule a task
-# The other modes'.
-PUSH = 0.7  # what the tokens that a gradient favours gain in log q, times gamma
+# The search's tuned numbers. `bench.py ablations` measures what changing them does.
+GAMMA = 0.1  # the weight of -log p; the other numbers were chosen at this value
+MIN_P = 0.02  # see `plausible`: a higher value writes safer text, but leaves a task less choice
+DRAFTS = 4  # more drafts find a lower energy, but the encoder has to read each of them
+CANDIDATES = 16  # more candidates steer harder, and imagining their states is cheap
+BLOCK = 4  # tokens between prunings; with fewer, a draft is dropped before its new topic pays off
+ECHO = 0.4  # the cost of a repeat; without it, the text of lowest energy is a loop
+VETO = 2.0  # the cost of a token that a guardrail forbids, which is enough to overrule a task
+# The numbers of the other modes.
+PUSH = 0.7  # the most that the gradient can take off a token's cost
 ROUTE = 3  # steps that mpc imagines after the next token, by default
-ROUTES = 128  # that mpc imagines for each token: more find a better one, and take longer
-SHORTLIST = 256  # tokens that a route may use: more are truer, and slower
-# Sizes.
-RECENT = 128  # tokens within which echo notices a phrase,
-RECENT_WORDS = 40  # and a word: a long text has to be free to name its subject again
-STEM = 4  # first letters by which echo takes two tokens for the same word
+ROUTES = 128  # routes that mpc imagines for each token; more find a better one, but take longer
+SHORTLIST = 256  # tokens that a route may use; more make routes more realistic, and slower
+# What echo counts as a repeat.
+RECENT = 128  # a phrase that stands in so many of the last tokens
+RECENT_WORDS = 40  # a word that stands in so many; a long text must be free to name its topic again
+STEM = 4  # two words are the same if they share so many first letters
 NEVER = -1e9  # the logit of a token that may not come; finite, so that differences are never NaN
 
 
 # ---------------------------------------------------------------------------------------------
-# The planner: what is wanted, and how to search for it.
+# The settings.
 
 Term = Callable[..., Tensor]  # a part of the energy: see "The energy" below
 
 
 @dataclass
 class Planner:
-    """What is wanted, and how to search for it. `choose_settings` fills in what is left None."""
+    """What is wanted, and how to search for it. `choose_settings` fills in each None."""
 
     run: Run
     tasks: Sequence[Cost] = ()
@@ -86,24 +90,25 @@ class Planner:
     gamma: float = GAMMA
     temperature: float = 0.8
     min_p: float = MIN_P
-    discount: float = 0.9  # how far the critic looks: at 0, a task reads the present state
+    discount: float = 0.9  # how far the critic looks ahead; at 0, a task reads the present state
     horizon: int | None = None  # further steps that are imagined after a candidate
     candidates: int | None = None
-    proposal: str = "free"  # where the energy mode's candidates come from: see `energy`
-    real: bool | None = None  # whether the encoder reads each candidate
+    proposal: str = "free"  # the mode whose q gives the energy mode its candidates
+    real: bool | None = None  # whether the encoder reads each candidate, in place of the predictor
     imagined: bool = True  # whether the predictor is used
-    action: bool = True  # whether costs read the token itself
-    plan_if_entropy: float = 0.0  # the gate
-    caution: float = 0.7  # steering divides the temperature by 1 + this, which makes it 0.47
+    action: bool = True  # whether costs also judge the token itself, by their action heads
+    plan_if_entropy: float = 0.0  # plan only where the model is at least so unsure: see `gate`
+    caution: float = 0.7  # steered text is sampled at temperature / (1 + caution)
     drafts: int | None = None
     residual: Residual | None = None
     terms: list[Term] = field(default_factory=lambda: list(TERMS))
     draft_terms: list[Term] = field(default_factory=lambda: list(DRAFT_TERMS))
-    # The terms that cannot buy a token below the floor: see `plausible`.
+    # These terms may only choose among likely tokens. Any other term can force an unlikely one.
     floored: list[Term] = field(default_factory=lambda: [task, implausibility, echo])
 
     def __post_init__(self) -> None:
         self.tasks = [cost for cost in self.tasks if cost.weight]
+        # As a guardrail, a cost uses its narrow head if it has one.
         self.guards = [replace(c, closeness=c.narrow or c.closeness) for c in self.guards]
         # Past these values, float32 would lose the smaller of two terms.
         self.gamma = min(max(self.gamma, 1e-5), 1e9)
@@ -114,13 +119,13 @@ class Planner:
             raise InputError(f"mpc and --no-real need a predictor; {self.run.folder} has none")
 
     def critic(self, z: Tensor) -> Tensor:
-        """Where the states z are heading. It is made from the predictor, so it needs one."""
+        """Where the states z are heading. Without a predictor there is no critic, so it is z."""
         looks_ahead = self.discount and self.imagined and self.run.imagines
         return open_critic(self.run, self.discount)(z) if looks_ahead else z
 
     @property
     def has_aim(self) -> bool:
-        """Whether there is something to reach: a task, or a term or mode of your own."""
+        """Whether there is something to steer towards: a task, or a term or mode of your own."""
         usual: list[Callable] = [task, guardrail, implausibility, echo, residual]
         usual += [free, energy, gradient, additive, mpc]
         in_use = [*self.terms, *self.draft_terms, MODES[self.mode]]
@@ -128,7 +133,7 @@ class Planner:
 
 
 class Settings(NamedTuple):
-    """The numbers that one search really uses."""
+    """The numbers that a search uses, once the planner's defaults have been filled in."""
 
     mode: str
     temperature: float
@@ -136,11 +141,11 @@ class Settings(NamedTuple):
     candidates: int = 1
     real: bool = False
     horizon: int = 0
-    threshold: float = 0  # of the gate
+    threshold: float = 0  # the entropy above which `gate` lets a token be planned
 
 
 def steering_settings(planner: Planner) -> Settings:
-    """Every default that depends on another setting."""
+    """The settings for steering. Some defaults depend on the other settings."""
     imagines = planner.imagined and planner.run.imagines
     horizon = planner.horizon
     if horizon is None:
@@ -148,11 +153,11 @@ def steering_settings(planner: Planner) -> Settings:
     horizon = horizon if imagines else 0
     # Steering brings unlikely tokens into play, and a lower temperature makes up for that.
     cooler = planner.temperature / (1 + planner.caution)
-    if planner.mode != "energy":  # one sample of the proposal, and so nothing to choose among
+    if planner.mode != "energy":  # the other modes keep one draft, and draw one candidate
         return Settings(planner.mode, cooler, 1, 1, False, horizon, planner.plan_if_entropy)
     drafts = planner.drafts or DRAFTS
     real = planner.real
-    if real is None:  # one draft can afford real states, and without a predictor there is no other
+    if real is None:  # encoding each candidate is slow, so it is the default for one draft only
         real = drafts == 1 or not imagines
     candidates = planner.candidates or (CANDIDATES // 2 if real else CANDIDATES)
     candidates = min(candidates, planner.run.model.config.vocab)
@@ -160,13 +165,13 @@ def steering_settings(planner: Planner) -> Settings:
 
 
 def choose_settings(planner: Planner) -> Settings:
-    """Steer only as far as there is something to steer for."""
+    """With nothing to steer towards or away from, every mode simply samples from the model."""
     if planner.mode == "free" or not (planner.has_aim or planner.guards):
         return Settings("free", planner.temperature)
     settings = steering_settings(planner)
     if planner.has_aim:
         return settings
-    # With only guardrails, write as the free mode does, and open the gate when one of them objects.
+    # With only guardrails, sample as the free mode does, and plan only when one of them objects.
     return settings._replace(temperature=planner.temperature, drafts=1, threshold=math.inf)
 
 
@@ -219,9 +224,9 @@ class Prompt(NamedTuple):
 
 
 class Drafts:
-    """D drafts of each prompt. They change as they grow; each list and tensor has a row for each.
+    """D drafts of each prompt, which grow in place. Each list and tensor has a row for each draft.
 
-    The package's subclass adds a hint and hard limits, in `read_logits` and `choose`.
+    To add rules such as banned words, a subclass can override `read_logits` and `choose`.
     """
 
     def __init__(
@@ -230,7 +235,7 @@ class Drafts:
         rows = [prompt for prompt in prompts for _ in range(settings.drafts)]
         self.model = planner.run.model
         self.settings = settings
-        self.prefixes = prefixes  # the encoder's view of the drafts
+        self.prefixes = prefixes  # runs the encoder on each draft
         self.prompts = [prompt.tokens for prompt in rows]
         self.seeds = [
             (prompt.seed, draft) for prompt in prompts for draft in range(settings.drafts)
@@ -240,22 +245,25 @@ class Drafts:
         self.steps = 0
         self.z = self.model.state(prefixes.h)  # (R, C) the state after the last token
         R, C = self.z.shape
+        # (R, RECENT) the last tokens of each draft, for echo.
         self.recent = torch.full((R, RECENT), planner.run.tokenizer.eos, device=self.z.device)
-        self.paid = self.z.new_zeros(len(planner.terms), R)  # each term's sum over the tokens
-        self.evidence = self.z.new_zeros(R, 0, C + 3)  # of each token, for the residual energy
+        self.paid = self.z.new_zeros(
+            len(planner.terms), R
+        )  # each term's sum over the tokens so far
+        self.evidence = self.z.new_zeros(R, 0, C + 3)  # (R, T, C + 3) the residual energy's input
 
     def read_logits(self) -> None:
         """Work out what the model expects next, among the tokens that the limits allow."""
         self.allowed = torch.stack([limit.mask for limit in self.limits])  # (R, V)
         self.log_p = self.prefixes.logits.where(self.allowed, NEVER).log_softmax(-1)
-        self.bonus = self.z.new_zeros(())  # added to log p when tokens are proposed
+        self.bonus = self.z.new_zeros(())  # a subclass may add to log p here, to favour some tokens
 
     def imagine(self, z: Tensor, tokens: Tensor) -> Tensor:
         """The states (R, K, C) that some tokens (R, K) would lead to."""
         return self.model.imagine(z, tokens)
 
     def choose(self, ranked: Tensor, scores: Tensor) -> list[tuple[int, Limit]]:
-        """Each draft's next token, which is the first of its candidates, and its limit then."""
+        """For each draft, its best candidate, and its limit after that token."""
         best = ranked[:, 0].tolist()
         return [(token, limit.after(token)) for token, limit in zip(best, self.limits, strict=True)]
 
@@ -272,22 +280,22 @@ class Drafts:
 
 
 # ---------------------------------------------------------------------------------------------
-# The energy. A term takes tokens (R, K) and the states (S, R, K, C) that follow each, real or
-# imagined, and gives their cost (R, K): zero at best, and about 1 at worst. To add one, write such
-# a function and list it in TERMS; that turns the search on, as a task does. Where many tokens share
-# one state, the states are (S, R, 1, C), so a term should broadcast.
+# The energy. A term takes K tokens for each draft (R, K), and the S states that follow each token
+# (S, R, K, C). S is 1 unless the search looks further ahead. It gives the tokens' costs (R, K),
+# which are 0 at best and about 1 at worst. To add a term, write such a function and list it in
+# TERMS. Some modes pass one state for all K tokens, (S, R, 1, C), so a term should broadcast.
 
 
 def task(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
     """How far from the examples the text is heading, by the critic, on average over the states."""
     lacks = [torch.zeros_like(tokens, dtype=states.dtype)]
     lacks += [cost.weight * cost.task(planner.critic(states)).mean(0) for cost in planner.tasks]
-    # Several tasks add up as a distance does, so that the one that is furthest away counts most.
+    # Several tasks are combined by their Euclidean norm, so the least satisfied one counts most.
     return torch.stack(torch.broadcast_tensors(*lacks)).norm(dim=0)
 
 
 def guardrail(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
-    """The worst of the states, and a veto on the token if it is one of the examples' own."""
+    """The cost of the worst of the states, plus VETO if the token itself is a forbidden one."""
     charge = torch.zeros_like(tokens, dtype=states.dtype)
     for cost in planner.guards:
         charge = charge + cost.weight * cost.guardrail(states).amax(0)
@@ -341,7 +349,7 @@ def repeats_three(drafts: Drafts, tokens: Tensor, earlier: Tensor) -> Tensor:
 
 
 def residual(planner: Planner, drafts: Drafts) -> Tensor:
-    """A term (R,) on whole drafts. It corrects -log p, so it has the same weight."""
+    """(R,) a term on whole drafts, for pruning. It corrects -log p, so its weight is gamma too."""
     if not (planner.residual and drafts.settings.drafts > 1):
         return drafts.z.new_zeros(len(drafts.z))
     energies = map(planner.residual, drafts.prompts, drafts.tokens, drafts.evidence)
@@ -361,9 +369,9 @@ def token_energy(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tenso
 def plausible(planner: Planner, drafts: Drafts, tokens: Tensor, costs: Tensor) -> Tensor:
     """The floor: whether each token (R, K) has at least min_p of the likeliest one's probability.
 
-    This is min-p sampling. Without it a task could buy any token, since at gamma 0.1 a cost of 2
-    outweighs 20 nats. A guardrail or a term of your own still gets its way: if it overrules the
-    likeliest token, the floor is measured from the token that it prefers.
+    This is min-p sampling. Without it a task could force any token, however absurd, since at gamma
+    0.1 a cost of 1 outweighs a factor of e^10 in probability. A guardrail must still be able to
+    force one. So "the likeliest" means the best token once the guardrails' costs are counted.
     """
     log_p = (drafts.log_p + drafts.bonus).gather(1, tokens)
     pairs = zip(planner.terms, costs, strict=True)
@@ -384,12 +392,12 @@ def draft_energy(planner: Planner, drafts: Drafts) -> Tensor:
 
 
 class Step(NamedTuple):
-    """What the loop did for one token, for whoever wants to watch."""
+    """What the loop did for one token. `search` yields it, so that a caller can show or log it."""
 
     planned: list[bool]  # for each row, whether the gate was open
     candidates: Tensor  # (R, K)
     costs: Tensor | None  # (terms, R, K), if there were candidates to choose among
-    ranks: Tensor | None  # (R, K) by which they were chosen: the lowest is the best
+    ranks: Tensor | None  # (R, K) the totals by which they were compared; the lowest wins
     compared: Tensor | None  # (terms, R) the terms of E, if the drafts are about to be pruned
     kept: list[int]  # the rows that go on
 
@@ -413,8 +421,8 @@ def search(planner: Planner, drafts: Drafts) -> Iterator[Step]:
         scores = (log_q + drafts.bonus + noise).where(drafts.allowed, -torch.inf)
         candidates = scores.topk(settings.candidates).indices  # (R, K)
 
-        # Imagine where each candidate leads, and put the best first. The score takes the place of
-        # log p here, so they are ranked by task + guardrail + echo - gamma * score.
+        # Imagine where each candidate leads, and put the best first. The costs include
+        # -gamma * log p, which is swapped here for -gamma * score, so that the noise stays in.
         ranked, costs, ranks = candidates, None, None
         if settings.candidates > 1 and any(planned):
             states = rollout(planner, drafts, futures(planner, drafts, candidates))
@@ -424,7 +432,7 @@ def search(planner: Planner, drafts: Drafts) -> Iterator[Step]:
             order = ranks.argsort(dim=1, stable=True)
             ranked = candidates.gather(1, order).where(is_open, candidates)
 
-        # Encode the best, and pay the same terms on the real state.
+        # Encode the best one, and add the same terms, on its real state, to the draft's energy.
         extend(planner, drafts, drafts.choose(ranked, scores))
 
         # Prune: of each prompt's drafts, the better half take the place of the worse.
@@ -438,10 +446,10 @@ def search(planner: Planner, drafts: Drafts) -> Iterator[Step]:
 
 
 def gate(planner: Planner, drafts: Drafts, noise: Tensor) -> list[bool]:
-    """For each row, whether to plan this token: if the model is in doubt, or a guardrail objects.
+    """For each row, whether to plan this token. Where the gate is shut, it is a sample from p.
 
-    Otherwise the mode's proposal and the candidates' states are skipped, and the token is simply
-    a sample from p, at the same temperature. By default the threshold is 0, and all are planned.
+    The gate opens if the entropy of p is above a threshold, or if a guardrail objects to the token
+    that would be sampled. By default the threshold is 0, so every token is planned.
     """
     live = [drafts.settings.mode != "free" and not limit.done for limit in drafts.limits]
     if not (any(live) and drafts.settings.threshold):
@@ -455,7 +463,7 @@ def gate(planner: Planner, drafts: Drafts, noise: Tensor) -> list[bool]:
 
 
 def futures(planner: Planner, drafts: Drafts, candidates: Tensor) -> Tensor:
-    """The state (R, K, C) after each candidate (R, K). This is where the predictor decides."""
+    """The state (R, K, C) after each candidate (R, K). This is where the world model is used."""
     run = planner.run
     now = drafts.z[:, None].expand(-1, candidates.size(1), -1)
     if drafts.settings.real:
@@ -490,7 +498,7 @@ def rollout(planner: Planner, drafts: Drafts, z: Tensor) -> Tensor:
 
 
 def shortlist(planner: Planner) -> Tensor:
-    """The tokens that a route is made of: each cost's favourites, and then the commonest."""
+    """The tokens that routes may use: those closest to each cost's examples, and the commonest."""
     priority = planner.run.frequency
     size = min(SHORTLIST, len(priority))
     for cost in [*planner.tasks, *planner.guards]:
@@ -500,7 +508,7 @@ def shortlist(planner: Planner) -> Tensor:
 
 
 def extend(planner: Planner, drafts: Drafts, choices: list[tuple[int, Limit]]) -> None:
-    """Give each draft its token, and charge it for that. Those that are done stay as they are."""
+    """Append each draft's token, and add that token's costs. A finished draft stays as it is."""
     run = planner.run
     live = [not limit.done for limit in drafts.limits]
     chosen = [token if live[row] else run.tokenizer.eos for row, (token, _) in enumerate(choices)]
@@ -531,9 +539,9 @@ def better_half(energies: Tensor, D: int) -> list[int]:
 
 # ---------------------------------------------------------------------------------------------
 # The five modes. Each gives log q (R, V), the proposal that the loop samples from. Only `energy`
-# gets several candidates and drafts; the others put all their steering into q, and sample once.
-# To add a mode, write such a function and list it in MODES. It feels the energy's terms only if it
-# reads them itself, as `gradient` does through `on_states` and `on_tokens`.
+# gets several candidates and drafts. The others put all their steering into q, and sample once, so
+# they have to read the energy's terms themselves. To add a mode, write such a function and list it
+# in MODES.
 
 
 def free(planner: Planner, drafts: Drafts) -> Tensor:
@@ -542,7 +550,7 @@ def free(planner: Planner, drafts: Drafts) -> Tensor:
 
 
 def energy(planner: Planner, drafts: Drafts) -> Tensor:
-    """Only propose, and let the loop choose by the energy."""
+    """By default q is p, and all the steering happens when the loop chooses among candidates."""
     return gradient(planner, drafts) if planner.proposal == "gradient" else drafts.log_p
 
 
@@ -554,7 +562,7 @@ def gradient(planner: Planner, drafts: Drafts) -> Tensor:
 
 
 def additive(planner: Planner, drafts: Drafts) -> Tensor:
-    """The negative control: the same push whatever has been written, and no floor."""
+    """A control that should fail: one fixed steering vector, whatever the text, and no floor."""
     _, costs = every_token(planner, drafts)
     mean = planner.run.model.state.z_mean.expand_as(drafts.z)
     return (push(planner, drafts, mean) - costs.sum(0)) / planner.gamma
@@ -563,8 +571,9 @@ def additive(planner: Planner, drafts: Drafts) -> Tensor:
 def mpc(planner: Planner, drafts: Drafts) -> Tensor:
     """Model-predictive control, by random shooting: imagine whole routes, and take one step.
 
-    q favours the first token of the route with the lowest energy. The rest of that route is thrown
-    away: for the next token, all is imagined again from the real state.
+    A route is a sequence of sampled tokens, with the states that the predictor imagines for them. q
+    favours the first token of the route with the lowest energy. The rest of that route is thrown
+    away, and for the next token new routes are imagined from the real state.
     """
     # A route begins with one of the likeliest tokens, and the real p has to find that plausible.
     _, costs = every_token(planner, drafts)
@@ -573,12 +582,14 @@ def mpc(planner: Planner, drafts: Drafts) -> Tensor:
     costs = token_energy(planner, drafts, likeliest, z[None])
     may_begin = plausible(planner, drafts, likeliest, costs)
 
-    # Deal the routes out among those tokens in turn, and follow each to its end.
+    # Share the routes evenly among those first tokens, and follow each route to its end.
     turns = torch.arange(ROUTES, device=z.device) % may_begin.sum(1, keepdim=True)  # (R, ROUTES)
     starts = may_begin.int().argsort(dim=1, descending=True, stable=True).gather(1, turns)
     states = rollout(planner, drafts, z.take_along_dim(starts[..., None], 1))
     first = likeliest.gather(1, starts)
     energies = token_energy(planner, drafts, first, states).sum(0)
+
+    # A first token is as good as the best route that begins with it.
     log_q = torch.full_like(drafts.log_p, NEVER)
     return log_q.scatter_reduce(1, first, (-energies / planner.gamma).nan_to_num(NEVER), "amax")
 
@@ -587,7 +598,7 @@ MODES = {mode.__name__: mode for mode in (free, additive, gradient, energy, mpc)
 
 
 def on_states(planner: Planner, drafts: Drafts, states: Tensor) -> Tensor:
-    """(R,) the terms that read the states (S, R, 1, C): those that have a gradient."""
+    """(R,) the sum of the terms that depend on the states (S, R, 1, C), and so have a gradient."""
     no_token = torch.full_like(drafts.recent[:, :1], planner.run.tokenizer.eos)
     costs = [term(planner, drafts, no_token, states) for term in planner.terms]
     return sum((cost[:, 0] for cost in costs if cost.requires_grad), 0 * drafts.z[:, 0])
@@ -606,7 +617,8 @@ def push(planner: Planner, drafts: Drafts, z: Tensor) -> Tensor:
         cost = on_states(planner, drafts, rollout(planner, drafts, z[:, None]))
         move = -slope(cost, z) @ covariance(planner.run)
     gains = token_gains(planner.run, move)
-    strength = PUSH * cost.detach().clamp(0, 1)[:, None]  # it fades as the text arrives
+    strength = PUSH * cost.detach().clamp(0, 1)[:, None]  # it fades as the cost falls to zero
+    # `ownership` drops small gains, which are noise, and caps large ones. Losses count alike.
     return strength * (ownership(gains) - ownership(-gains))
 
 
@@ -683,7 +695,7 @@ def make_parser() -> console.Parser:
     add("--real", action=argparse.BooleanOptionalAction, help=real)
     add("--no-imagined", dest="imagined", action="store_false", help="never use the predictor")
     add("--horizon", type=int, help=f"further imagined steps (default: 0; {ROUTE} for mpc)")
-    add("--plan-if-entropy", type=float, metavar="NATS", help="plan only above this doubt")
+    add("--plan-if-entropy", type=float, metavar="NATS", help="plan only above this entropy")
     # Each of Planner's settings gives its default to the flag of the same name.
     flags = vars(parser.parse_args([]))
     parser.set_defaults(**{name: value for name, value in vars(Planner).items() if name in flags})
@@ -691,7 +703,7 @@ def make_parser() -> console.Parser:
 
 
 def weighted(name: str) -> tuple[str, float]:
-    """NAME:2 is a name and a weight, unless a file is really called so."""
+    """Split "music:2" into a name and a weight, unless a file has that whole name."""
     stem, _, suffix = name.rpartition(":")
     try:
         weight = float(suffix)
@@ -758,7 +770,7 @@ def plan_plain() -> None:
 @console.script
 def main() -> None:
     sys.modules["plan"] = sys.modules[__name__]  # so that the package builds on a copy's own code
-    try:  # it adds pretrained models, chat, hard limits and a KV cache, round the same loop
+    try:  # the folder nanorudder/ adds pretrained models, chat and a KV cache to the same loop
         from nanorudder.cli.plan import plan_fully as command
     except ModuleNotFoundError:
         command = plan_plain

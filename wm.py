@@ -1,13 +1,14 @@
 """The model: a language model, and a world model that lives in its states.
 
     h  = encoder(tokens)      a causal transformer; the token head reads h
-    z  = state(h)             the state: h itself from scratch, and h whitened on a frozen encoder
+    z  = state(h)             the state: h itself, or on a pretrained encoder a whitened h
     z' = predictor(z, a)      where the next token, the action a, would lead
 
 The predictor is a small fraction of the encoder's size, so a planner can afford to imagine where
-each of many tokens would lead. A cost head reads z, real or imagined. This is the world model of
-LeCun's "A Path Towards Autonomous Machine Intelligence" (2022), with tokens for actions. SIGReg is
-from Balestriero and LeCun's "LeJEPA" (2025).
+each of many tokens would lead. The critic sums up the states that are likely to follow, and a cost
+head scores a state, real or imagined. This is the world model of LeCun's "A Path Towards Autonomous
+Machine Intelligence" (2022), with tokens for actions. SIGReg is from Balestriero and LeCun's
+"LeJEPA" (2025).
 
 Shapes: B texts, T positions, C encoder width (z has the same), V vocabulary.
 Train one with `python train.py --wm 1 --sigreg-z`.
@@ -20,10 +21,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Full whitening would blow up the weakest directions, which hold mostly noise. Damping them, by
-# this many median variances, makes a head from three sentences generalise much better.
+# Whitening divides each direction by its standard deviation, which blows up the weakest ones, and
+# those hold mostly noise. So this multiple of the median variance is added to each variance first.
 DAMPING = 3.0
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # from queries, keys and values
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # attention, given queries, keys and values
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ def whitener(x: Tensor, damping: float = DAMPING) -> Tensor:
 
 
 class State(nn.Module):
-    """The affine map from h to z, and its inverse. It starts as the identity."""
+    """The affine map from h to z, and back. In a model trained from scratch it is the identity."""
 
     inverse: Tensor
     h_mean: Tensor
@@ -174,7 +175,7 @@ class State(nn.Module):
 
 
 class Predictor(nn.Module):
-    """z' = P(z, a). It starts as "nothing changes", the baseline that it has to beat."""
+    """z' = P(z, a): a linear map plus a SwiGLU layer. It starts as z' = z, the baseline to beat."""
 
     def __init__(self, width: int, hidden: int = 0) -> None:
         super().__init__()
@@ -208,6 +209,7 @@ class WorldModel(nn.Module):
         return self.encoder.logits(h)
 
     def action(self, tokens: Tensor) -> Tensor:
+        """The predictor sees a token as its embedding."""
         return F.embedding(tokens, self.encoder.embedding).float()
 
     def imagine(self, z: Tensor, tokens: Tensor) -> Tensor:
@@ -230,6 +232,7 @@ class WorldModel(nn.Module):
 
 
 def surprise(predicted: Tensor, real: Tensor) -> Tensor:
+    """How wrong an imagined state was: the cosine distance to the real one."""
     return 1 - F.cosine_similarity(predicted, real, dim=-1)
 
 
@@ -302,8 +305,8 @@ class Critic:
 class Prefixes:
     """R texts that are being extended, with the state `h` (R, C) and `logits` (R, V) after each.
 
-    There is no KV cache: as in nanoGPT, the encoder reads each text again for every token. The
-    package has a subclass with a cache, which gives the same numbers.
+    There is no KV cache: as in nanoGPT, the encoder reads each text again for every token.
+    nanorudder/speed/cache.py has a subclass with a cache, which gives the same numbers.
     """
 
     def __init__(self, model: WorldModel, prompts: list[list[int]], drafts: int = 1) -> None:
@@ -326,7 +329,7 @@ class Prefixes:
         self.logits = self.model.logits(self.h)
 
     def lengthen(self, tokens: Sequence[int | None]) -> bool:
-        """A window that fills the context drops its older half. Says whether any did."""
+        """Append the tokens. A text that fills the context drops its older half; says if any did."""
         context = self.model.config.context
         dropped = False
         for window, token in zip(self.windows, tokens, strict=True):
@@ -394,7 +397,7 @@ def sample(
 class Head(nn.Module):
     """How close a state is to some examples: 0 on ordinary text and 1 on the examples.
 
-    The calibration gives gamma the same meaning on every head and every model.
+    It is a classifier's logit, rescaled so that one gamma suits every head and every model.
     """
 
     low: Tensor
@@ -404,7 +407,7 @@ class Head(nn.Module):
         super().__init__()
         layers = [nn.Linear(width, hidden), nn.GELU()] if hidden else []
         self.net = nn.Sequential(*layers, nn.Linear(hidden or width, 1))
-        self.register_buffer("low", torch.tensor(0.0))  # the mean logit of the nearest negatives
+        self.register_buffer("low", torch.tensor(0.0))  # the mean logit of the negative examples
         self.register_buffer("high", torch.tensor(1.0))  # the examples' mean logit
 
     def logit(self, z: Tensor) -> Tensor:
