@@ -237,6 +237,20 @@ def read_texts(path: Path, limit: int = FILE_LIMIT) -> Sequence[str]:
     return [tidy(string_in(record, "text", place)) for place, record in records]
 
 
+def read_contrasts(path: Path) -> Iterator[tuple[str, list[str], list[str]]]:
+    """The prefix, the positives and the negatives of each of nce_train.py's records."""
+    for place, fields in read_records(path):
+        if not isinstance(fields.get("prefix"), str):
+            raise InputError(f'{place}: "prefix" must be a string')
+        sides = []
+        for side in ("positives", "negatives"):
+            texts = fields.get(side)
+            if not (texts and isinstance(texts, list) and all(isinstance(t, str) for t in texts)):
+                raise InputError(f'{place}: "{side}" must be a list of one or more strings')
+            sides.append([tidy(text) for text in texts])
+        yield tidy(fields["prefix"]), sides[0], sides[1]
+
+
 # ---------------------------------------------------------------------------------------------
 # Sentence files: examples, then a dividing line, then counter-examples.
 

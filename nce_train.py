@@ -13,12 +13,12 @@ changes, and no negative ever comes from the residual model. The demo's records 
     python nce_train.py --data data/sample         # real: plan.py then uses it as a term
 """
 
+import argparse
 import json
-import os
 import random
 import re
-import sys
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -34,7 +34,7 @@ import disk
 import runs
 from console import InputError, number, say
 from corpus import corpus_files, read_corpus, spread_windows, token_stream
-from disk import DATA, tidy
+from disk import DATA
 from runs import Run
 from wm import sample
 
@@ -110,21 +110,6 @@ class Record:
     prefix: str
     positives: list[str]
     negatives: list[str]
-
-
-def load_records(path: Path) -> list[Record]:
-    records = []
-    for place, fields in disk.read_records(path):
-        if not isinstance(fields.get("prefix"), str):
-            raise InputError(f'{place}: "prefix" must be a string')
-        sides = []
-        for side in ("positives", "negatives"):
-            texts = fields.get(side)
-            if not (texts and isinstance(texts, list) and all(isinstance(t, str) for t in texts)):
-                raise InputError(f'{place}: "{side}" must be a list of one or more strings')
-            sides.append([tidy(text) for text in texts])
-        records.append(Record(tidy(fields["prefix"]), *sides))
-    return records
 
 
 def adversaries(positive: str) -> list[str]:
@@ -384,25 +369,15 @@ class Residual:
 
 def open_residual(run: Run, name: str | Path | None = None) -> Residual | None:
     """The energy in the file `name`. By default it is the run's own, if the run has one."""
-    if name == "none" or not (name or (run.folder and (run.folder / "residual.pt").exists())):
-        return None
-    path = Path(name) if name else run.folder / "residual.pt"
-    saved = disk.load_file(path, "residual energy")
-    if saved["run"] == run.identity:
-        return Residual(run, path, saved)
-    if name:
-        raise InputError(f"{path} was trained on another run than {run.folder}")
-    say(f"warning: {path} is older than its weights, and is not used")
-    return None
+    found = runs.load_residual(run, name)
+    return Residual(run, *found) if found else None
 
 
-@console.script
-def main() -> None:
-    try:  # pretrained models, older runs, tables and a faster way to sample
-        from nanorudder.cli.common import open_run, parse
-    except ModuleNotFoundError:
-        open_run, parse = runs.open_plain_run, console.parse_plain
+# ---------------------------------------------------------------------------------------------
+# The command line.
 
+
+def make_parser() -> console.Parser:
     parser = console.Parser(__doc__)
     parser.add_run_flags()
     source = parser.add_mutually_exclusive_group(required=True).add_argument
@@ -417,39 +392,48 @@ def main() -> None:
     add("--examples", type=number(int, 10), help="with --data (default: 8000; 1000 if pretrained)")
     add("--out", type=Path, metavar="FILE", help="with --data (default: the run's residual.pt)")
     add("--json", action="store_true", help="print one JSON object")
-    args = parse(parser)
+    return parser
 
-    if not args.data:
-        if args.run or args.model:
-            raise InputError("--run and --model go with --data")
-        console.name_unused(args, {"examples", "out", "dtype"}, "without --data")
-        records = load_records(args.records or DATA / "nce_demo.jsonl")
-        trace = train_reduced(records, args.steps, args.lr, args.init)
-        if args.json:
-            print(json.dumps(trace))
-        else:
-            print_trace(trace, records[0])
-        if failed := failed_checks(trace):
-            sys.exit(f"error: these checks failed: {'; '.join(failed)}")
-        return
+
+def reduced_command(args: argparse.Namespace) -> None:
+    console.name_unused(args, {"run", "model", "examples", "out", "dtype"}, "without --data")
+    path = args.records or DATA / "nce_demo.jsonl"
+    records = [Record(*fields) for fields in disk.read_contrasts(path)]
+    trace = train_reduced(records, args.steps, args.lr, args.init)
+    if args.json:
+        print(json.dumps(trace))
+    else:
+        print_trace(trace, records[0])
+    if failed := failed_checks(trace):
+        raise InputError(f"these checks failed: {'; '.join(failed)}")
+
+
+def real_command(args: argparse.Namespace, open_run: Callable[..., Run]) -> None:
     console.name_unused(args, {"init"}, "with --data")
-    corpus_files(args.data)  # what is missing or cannot be written is found before the work
-    if args.out:
-        disk.check_writable(args.out)
+    corpus_files(args.data)  # a missing corpus is found before the slow work
     run = open_run(args)
-    path = args.out or run.folder / "residual.pt"
-    stale = os.path.exists(path)  # one from before the run was trained further may be replaced
-    if stale and (args.out or disk.load_file(path, "residual energy")["run"] == run.identity):
-        raise InputError(f"{path} exists; remove it, or choose another --out")
-    disk.check_writable(path)
+    path, replaces = runs.place_for_residual(run, args.out)
     count = args.examples or (1000 if run.pretrained else 8000)
     saved, report = train_real(run, args.data, count, args.steps, args.lr, args.seed)
-    disk.save_file(path, "residual energy", saved, overwrite=stale)
+    disk.save_file(path, "residual energy", saved, overwrite=replaces)
     summary = (
         "{0}: on {test_pairs} held-out pairs, loss {loss_before:.3f} -> {loss_after:.3f}, "
         "AUC {auc:.3f} (the model's own log-probability: {auc_log_probability:.3f})"
     )
     print(json.dumps(report) if args.json else summary.format(path, **report))
+
+
+@console.script
+def main() -> None:
+    try:  # the folder nanorudder/ adds pretrained models, and a KV cache for sampling
+        from nanorudder.cli.common import open_run, parse
+    except ModuleNotFoundError:
+        open_run, parse = runs.open_plain_run, console.parse_plain
+    args = parse(make_parser())
+    if args.data:
+        real_command(args, open_run)
+    else:
+        reduced_command(args)
 
 
 if __name__ == "__main__":

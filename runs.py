@@ -25,7 +25,7 @@ from torch import Tensor
 
 from bpe import BPE, Tokenizer, pieces_of
 from console import InputError, needs_package, say
-from disk import HERE, cached_file, digest, load_file, replacing, save_file
+from disk import HERE, cached_file, check_writable, digest, load_file, replacing, save_file
 from wm import Config, Encoder, Prefixes, WorldModel, whitener
 
 OUT = Path("out")
@@ -283,3 +283,31 @@ def open_plain_run(args: argparse.Namespace) -> Run:
     saved = load_plain(folder)
     model = WorldModel(Encoder(stored_config(folder, saved)))
     return open_trained(folder, saved, model, args.device, args.dtype)
+
+
+# ---------------------------------------------------------------------------------------------
+# A run's residual energy, which nce_train.py trains.
+
+
+def load_residual(run: Run, name: str | Path | None) -> tuple[Path, dict[str, Any]] | None:
+    """The file with this name, or else the run's own if it has one; and what that holds."""
+    if name == "none" or not (name or (run.folder and (run.folder / "residual.pt").exists())):
+        return None
+    path = Path(name) if name else run.folder / "residual.pt"
+    saved = load_file(path, "residual energy")
+    if saved["run"] == run.identity:
+        return path, saved
+    if name:
+        raise InputError(f"{path} was trained on another run than {run.folder}")
+    say(f"warning: {path} is older than its weights, and is not used")
+    return None
+
+
+def place_for_residual(run: Run, name: Path | None) -> tuple[Path, bool]:
+    """Where a new energy goes, and whether it replaces one of the run's earlier weights."""
+    path = name or run.folder / "residual.pt"
+    exists = os.path.exists(path)
+    if exists and (name or load_file(path, "residual energy")["run"] == run.identity):
+        raise InputError(f"{path} exists; remove it, or choose another --out")
+    check_writable(path)
+    return path, exists

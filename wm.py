@@ -329,7 +329,7 @@ class Prefixes:
         self.logits = self.model.logits(self.h)
 
     def lengthen(self, tokens: Sequence[int | None]) -> bool:
-        """Append the tokens. A text that fills the context drops its older half; says if any did."""
+        """Append the tokens. A text that fills the context drops its older half; say if one did."""
         context = self.model.config.context
         dropped = False
         for window, token in zip(self.windows, tokens, strict=True):

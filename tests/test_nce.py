@@ -55,11 +55,11 @@ def test_every_repetition_of_a_positive_loses_to_it(trace):
         features = torch.tensor(lexical_features(prefix, text))
         return energy(torch.tensor(trace["params_after"]), features)
 
-    for record in nce_train.load_records(DATA / "nce_demo.jsonl"):
-        for text in record.positives:
+    for prefix, positives, _ in disk.read_contrasts(DATA / "nce_demo.jsonl"):
+        for text in positives:
             stutter = " ".join(f"{word} {word}" for word in text.split())
             for cheat in (*nce_train.adversaries(text), stutter, f"{text} {text}"):
-                assert score(record.prefix, cheat) > score(record.prefix, text), cheat
+                assert score(prefix, cheat) > score(prefix, text), cheat
 
 
 def test_the_demo_fails_when_nothing_is_learned(refusal):
