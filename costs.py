@@ -1,16 +1,18 @@
 """Learn a cost from about three sentences, to use as a task or as a guardrail.
 
-Three sentences give too few states to learn from, so the model first dreams: it continues them,
-and the states of those continuations count as examples too. Then two heads are fitted.
+Three sentences give too few states to learn from, so the model first samples continuations of them,
+called dreams, whose states count as examples too. The negative examples are the states of ordinary
+text, and those of any counter-examples. Then two small classifiers, called heads, are fitted:
 
-    the state head    closeness(z) = 0 on ordinary text, 1 on the examples
-    the action head   the same for each token, before the encoder has read it
+    the state head    closeness(z) = 0 on ordinary text, and 1 on the examples
+    the action head   the same for each token of the vocabulary, whatever the state
 
-    task(z)      = max(0, 1 - closeness / target)                 zero once accomplished
-    guardrail(z) = max(0, closeness - margin) / (1 - margin)      zero away from the forbidden
+The state head is a linear probe (Alain and Bengio, 2016), fitted by linear discriminant analysis.
+A hinge turns it into a cost, in the sense of LeCun's "A Path Towards Autonomous Machine
+Intelligence" (2022):
 
-The state head is a linear probe (Alain and Bengio, 2016), used as a cost in the sense of LeCun's
-"A Path Towards Autonomous Machine Intelligence" (2022).
+    task(z)      = max(0, 1 - closeness / target)                 zero once it is close enough
+    guardrail(z) = max(0, closeness - margin) / (1 - margin)      zero while it is far enough
 
     python costs.py --task football --score "The keeper saved the shot." "Prices rose again."
 """
@@ -38,16 +40,16 @@ from wm import Critic, Head, fit_transition, sample, whitener
 
 # Shapes: N states, T tokens, C state width, V vocabulary.
 
-TARGET = 0.65  # closeness at which a task is done: higher is surer of the topic, and less fluent
-MARGIN = 0.4  # ordinary text scatters around zero; without a margin a guardrail would push on it
-OWN = 0.3  # tokens score around zero too; from this closeness, one counts as the examples' own
-RARE = 3e-4  # a commoner token, such as " the" or " who", mostly holds a sentence together
-SURE = 0.8  # what a common token needs for that: forbidding "who" or "then" would cost fluency
-DREAMS = 30  # continuations, shared between the examples and the counter-examples
-DREAM_TOKENS = 32
-DREAM_PROMPT_TOKENS = 96  # of the examples, in front of each dream
-FAVOURITES = 0.002  # the share of the vocabulary whose mean gain is scaled to 1
-PAIRED = 0.4  # the likeness of their words from which two sentences are one, with changes
+TARGET = 0.65  # the closeness at which a task is met; higher is more on topic, but less fluent
+MARGIN = 0.4  # ordinary text scatters around zero, so without a margin a guardrail would steer it
+OWN = 0.3  # from this closeness, a token counts as one of the examples' own, as " goal" in football
+RARE = 3e-4  # a token that is more frequent than this is mostly a function word, such as " who"
+SURE = 0.8  # the closeness that a frequent token needs, since forbidding one would hurt fluency
+DREAMS = 30  # sampled continuations, shared between the examples and the counter-examples
+DREAM_TOKENS = 32  # the length of each
+DREAM_PROMPT_TOKENS = 96  # the most tokens of the examples that a dream continues
+FAVOURITES = 0.002  # `token_gains` is scaled so that this top share of the vocabulary averages 1
+PAIRED = 0.4  # two sentences are a minimal pair if about this share of their words is the same
 SEPARATES = 0.75  # held-out accuracy below which a head gets a warning
 Closeness = Callable[[Tensor], Tensor]  # states (..., C) to (...), differentiable
 Text = tuple[Tensor, Tensor]  # tokens (T,), and the state z (T, C) after each
@@ -82,12 +84,12 @@ class Cost:
 
 
 def ownership(closeness: Tensor) -> Tensor:
-    """0 for an ordinary token, up to 1. With that cap, the model chooses among the top words."""
+    """0 for an ordinary token, rising to 1. The cap makes all of the closest tokens equal."""
     return ((closeness - OWN) / (1 - OWN)).clamp(0, 1)
 
 
 def token_gains(run: Run, move: Tensor) -> Tensor:
-    """What a move of z (..., C) adds to each logit (..., V): 0 on average, 1 for its favourites."""
+    """What a move of z (..., C) adds to each logit (..., V): 0 on average, and 1 at the top."""
     token_head = run.model.encoder.token_head
     change = F.linear((move @ run.model.state.inverse).to(token_head.dtype), token_head).float()
     change = change - (change @ run.frequency)[..., None]
@@ -108,7 +110,10 @@ def learned(
     literal: bool = False,
     weight: float = 1.0,
 ) -> Cost:
-    """The cost of a sentence file, or of a list of its lines. `literal` skips the dreams."""
+    """The cost of a sentence file, or of a list of its lines.
+
+    `literal` is the plainest recipe, for comparison: no dreams, no hinge and no action head.
+    """
     checked("weight", weight)
     head, saved = open_head(run, name, hidden, 0 if literal else DREAMS)
     if literal:
@@ -126,7 +131,7 @@ def learned(
 
 @torch.inference_mode(False)
 def heading(run: Run, sentence: str, weight: float = 1.0) -> Cost:
-    """A task with no head: the cosine to the mean state of one sentence and a few of its dreams."""
+    """A task with no classifier: the cosine to the mean state of one sentence and its dreams."""
     text = tidy(sentence).strip()
     if not text:
         raise InputError("--heading is empty")
@@ -149,12 +154,12 @@ def heading(run: Run, sentence: str, weight: float = 1.0) -> Cost:
 
 
 def gather_states(run: Run, sentences: list[str], dreams: int, seed: int) -> list[Text]:
-    """Each sentence, then each dream."""
+    """The tokens and states of each sentence, and then of each dream."""
     texts = [
         (torch.tensor(run.tokenizer.encode(s), device=run.device), run.read(s)) for s in sentences
     ]
     if dreams and sentences:
-        # Each dream follows the sentences in another rotation, so that no single one dominates.
+        # The dreams continue the sentences in different orders, so that no one sentence dominates.
         turns = [i % min(len(sentences), 6) for i in range(dreams)]
         prompts = [run.tokenizer.encode(" ".join(sentences[i:] + sentences[:i])) for i in turns]
         prefixes = run.prefixes(run.model, [run.frame + p[:DREAM_PROMPT_TOKENS] for p in prompts])
@@ -163,22 +168,22 @@ def gather_states(run: Run, sentences: list[str], dreams: int, seed: int) -> lis
 
 
 def fit_state_head(run: Run, examples: Tensor, negatives: list[Tensor], hidden: int) -> Head:
-    """`negatives`: the background's states, then the counter-examples'. Each weighs the same."""
+    """From the examples' states (N, C), and groups of negative states that count equally."""
     head = Head(examples.size(1), hidden).to(run.device)
     examples = examples @ run.whitening
     negatives = [z @ run.whitening for z in negatives]
-    if hidden:
+    if hidden:  # a small network, trained by logistic regression
         optimizer = torch.optim.AdamW(head.parameters(), lr=3e-3, weight_decay=1.0)
         for _ in range(150):
             drawn = torch.stack([z[torch.randint(len(z), (256,))] for z in (examples, *negatives)])
-            # Noise keeps so flexible a head from learning its few examples by heart.
+            # Noise on the inputs keeps the network from memorising its few examples.
             logits = head.logit(drawn + torch.randn(drawn.shape).to(drawn))
             optimizer.zero_grad()
             (F.softplus(-logits[0]).mean() + F.softplus(logits[1:]).mean()).backward()
             optimizer.step()
     else:
-        # Where all directions count alike, the best linear head is the difference of the means,
-        # scaled so that its logit is the log-odds of two Gaussians.
+        # Linear discriminant analysis. On whitened states, the best direction is the difference of
+        # the two means. It is scaled so that the logit is the log-odds of two Gaussians.
         other = torch.stack([z.mean(0) for z in negatives]).mean(0)
         direction = examples.mean(0) - other
         near = (examples @ direction).std(correction=0)
@@ -190,12 +195,12 @@ def fit_state_head(run: Run, examples: Tensor, negatives: list[Tensor], hidden: 
     head.requires_grad_(False)
     head.low = torch.stack([head.logit(z).mean() for z in negatives]).max()
     head.high = head.logit(examples).mean().clamp(min=head.low + 1e-3)
-    head.net[0].get_parameter("weight").data @= run.whitening  # from now on it reads z itself
+    head.net[0].get_parameter("weight").data @= run.whitening  # so that it can read z unwhitened
     return head
 
 
 def paired(examples: list[str], counters: list[str]) -> bool:
-    """Whether the counter-examples are the examples again, with only some words changed."""
+    """Whether the counter-examples are minimal pairs: the examples, with some words changed."""
     likeness = [
         max(SequenceMatcher(None, counter.split(), each.split()).ratio() for each in examples)
         for counter in counters[:20]
@@ -204,10 +209,10 @@ def paired(examples: list[str], counters: list[str]) -> bool:
 
 
 def token_likeness(run: Run, own: Tensor, other: Tensor) -> Tensor:
-    """How like (V,) each token is to some tokens, and unlike others. Both are weights (V,).
+    """(V,) how much more each token is like the `own` tokens than the `other` ones.
 
-    It is a cosine between whitened embeddings, scaled to 1 on `own`. The embeddings are read in
-    parts, since a large model has no room for a copy of them.
+    Both are given as counts (V,). Likeness is the cosine between whitened embeddings, scaled to 1
+    on `own`. The embedding table is read in parts, so that a large one is never copied.
     """
     embeddings = run.model.encoder.embedding
     some = embeddings[:: len(embeddings) // 50_000 + 1].float()
@@ -228,8 +233,8 @@ def token_likeness(run: Run, own: Tensor, other: Tensor) -> Tensor:
 def fit_action_head(run: Run, examples: list[str], counters: list[str], move: Tensor) -> Tensor:
     """Each token's closeness (V,): what it gains by the `move` from other states to the examples'.
 
-    Paired counter-examples say more exactly what is meant: tokens like those that only the examples
-    have. That catches what a state shows too late, such as the space that comes before a digit.
+    Minimal pairs, such as "It cost 42" and "It cost little", say more exactly which tokens are
+    meant: those that only the examples have. Then the closeness is the likeness to those tokens.
     """
 
     def counts(sentences: list[str]) -> Tensor:
@@ -276,8 +281,8 @@ def fit(
     actions = fit_action_head(run, examples, counters, positives.mean(0) - other)
     with console.seeded(seed):
         head = narrow = fit_state_head(run, positives, negatives, hidden)
-        # Paired counter-examples say which tokens are meant. A guardrail learns only from the
-        # states after those; the others would teach it a manner: statistics, for digits.
+        # With minimal pairs, a guardrail gets a narrow head, fitted only on the states right after
+        # the tokens that are meant. From the rest it would learn the examples' style, not digits.
         meant = torch.cat([z[actions[tokens] > OWN] for tokens, z in dreamed])
         if paired(examples, counters) and len(meant):
             narrow = fit_state_head(run, meant, negatives, hidden)

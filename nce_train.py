@@ -1,16 +1,23 @@
-"""A residual energy that judges whole continuations, trained by conditional NCE.
+"""A residual energy that judges whole continuations, trained by noise-contrastive estimation (NCE).
 
     P(y | x) is proportional to P_LM(y | x) * exp(-E(x, y))
     loss = softplus(E(x, the data's y)) + softplus(-E(x, the language model's y))
 
-This is the model of Deng, Bakhtin, Ott, Szlam and Ranzato's "Residual Energy-Based Models for Text
-Generation" (2020). The energy learns to tell the data's continuations, the positives, from the
-fixed model's own for the same prefix, and so learns what the model gets wrong. Only the energy
-changes, and no negative ever comes from the residual model. The demo's records are model-written.
+x is a prefix, and y is its continuation. The loss is that of logistic regression: the energy E
+learns to tell the data's continuations, the positives, from the language model's own samples for
+the same prefix, the negatives. So it learns what the language model gets wrong, and that model
+stays frozen. This is Deng, Bakhtin, Ott, Szlam and Ranzato's "Residual Energy-Based Models for Text
+Generation" (2020), but with an E that is linear in a few features.
 
-    python nce_train.py --demo                     # reduced: a few records, lexical features
-    python nce_train.py --records my_records.jsonl
-    python nce_train.py --data data/sample         # real: plan.py then uses it as a term
+There are two ways to train it. Reduced training needs no language model: it reads positives and
+negatives from a file, and uses only counts of words. The demo's are model-written. Real training
+samples the negatives from a run, and also uses that run's states.
+
+    python nce_train.py --demo                     # reduced
+    python nce_train.py --records my_records.jsonl # reduced, on your own records
+    python nce_train.py --data data/sample         # real; plan.py then uses it to rank drafts
+
+Shapes: B or N texts, T tokens, C state width, V vocabulary, F features.
 """
 
 import argparse
@@ -39,10 +46,10 @@ from runs import Run
 from wm import sample
 
 FEATURES = ("on_prefix", "variety", "ends_sentence", "repeats", "repeated_pairs", "incoherence")
-SHORT_WORD = 3  # letters; in most languages the short words are the grammatical ones
+SHORT_WORD = 3  # letters; words this short, such as "the", are taken to have no content
 PREFIX, CONTINUATION = 16, 32  # tokens of each example in real training
-LEXICON_CHARACTERS = 5_000_000  # of the corpus, whose words and word pairs count as known
-PENALTIES = (0.003, 0.03, 0.3, 3.0)  # on the weights of the state features; validation picks one
+LEXICON_CHARACTERS = 5_000_000  # of the corpus are read to collect its words and word pairs
+PENALTIES = (0.003, 0.03, 0.3, 3.0)  # L2 penalties on the state's weights; validation picks one
 
 
 # ---------------------------------------------------------------------------------------------
@@ -50,9 +57,9 @@ PENALTIES = (0.003, 0.03, 0.3, 3.0)  # on the weights of the state features; val
 
 
 def lexical_features(prefix: str, text: str) -> list[float]:
-    """Three pieces of evidence, then three artefacts, each between 0 and 1.
+    """The FEATURES, each from 0 to 1: three signs of a good text, then three of a bad one.
 
-    Evidence counts a word once however often it comes, so repeating good words earns nothing.
+    A good sign counts each word only once, so repeating good words earns nothing.
     """
     words = re.findall(r"\w+", text.lower())
     pairs = list(pairwise(words))
@@ -113,7 +120,7 @@ class Record:
 
 
 def adversaries(positive: str) -> list[str]:
-    """Cheats made of a positive's own words. Training never sees them."""
+    """Bad texts made of a positive's own words, to test the energy. Training never sees them."""
     words = positive.split()
     longest = sorted(words, key=len, reverse=True)[:3]
     return [" ".join(longest * 4) + ".", " ".join(words * 3), " ".join(sorted(words * 2)) + "."]
@@ -122,7 +129,7 @@ def adversaries(positive: str) -> list[str]:
 def train_reduced(
     records: list[Record], steps: int = 200, lr: float = 0.1, initial: list[float] | None = None
 ) -> dict[str, Any]:
-    """Train, and return the trace that `--json` prints."""
+    """Train, and return the losses, weights and mean energies from before and after."""
     positive, negative, adversarial = (
         torch.tensor([lexical_features(r.prefix, text) for r in records for text in texts(r)])
         for texts in (
@@ -189,14 +196,18 @@ def print_trace(trace: dict[str, Any], record: Record) -> None:
 
 
 def phrases(text: str) -> list[list[int]]:
-    """A text's words, then its pairs of words, each as a checksum."""
+    """A text's words, and its pairs of words, each as a hash. A lexicon is a set of these."""
     words = re.findall(r"\w+", text.lower())
     pairs = [" ".join(pair) for pair in pairwise(words)]
     return [[zlib.crc32(phrase.encode()) for phrase in kind] for kind in (words, pairs)]
 
 
 def evidence(z: Tensor, log_p: Tensor, tokens: Tensor) -> Tensor:
-    """For tokens (N,) drawn from log p (N, V): the state z (N, C) after each, and three numbers."""
+    """What the language model knows of each of some tokens (N,), as (N, C + 3) numbers.
+
+    They are the state z (N, C) after the token, its log-probability by log p (N, V), and how much
+    more surprising it was than the model expected, with and without the sign.
+    """
     chosen = log_p.gather(1, tokens[:, None])[:, 0]
     # On the model's own samples, -log p averages out to the entropy. On the data it need not.
     excess = -chosen - torch.special.entr(log_p.exp()).sum(-1)
@@ -213,10 +224,11 @@ def continuation_features(
     before = before.mean(0) - run.model.state.z_mean
     after = found[:, :-3].mean(0) - run.model.state.z_mean
     doubt = found[:, -3:].mean(0)
+    # Whether it keeps to the prefix's subject: by its states, and by rare tokens that it shares.
     seen = torch.isin(tokens, prefix) * -(run.frequency[tokens] + 1e-9).log()
     subject = torch.stack((F.cosine_similarity(before, after, dim=0), after.norm(), seen.mean()))
     start, text = (run.tokenizer.decode(part.tolist()) for part in (prefix, tokens))
-    # A model cannot see its own blind spots, such as a word that does not exist; a corpus can.
+    # The shares of its words and word pairs that the corpus has. A model may invent a word.
     known = [sum(p in lexicon for p in kind) / max(1, len(kind)) for kind in phrases(text)]
     lexical = after.new_tensor(lexical_features(start, text) + known)
     return torch.cat((after, doubt, subject, lexical))
@@ -240,7 +252,7 @@ def text_features(
 
 
 def resampled(run: Run, data: Tensor, seed: int) -> Tensor:
-    """The same prefixes with the model's continuations: as long, at temperature 1, uncut."""
+    """The negatives: the same prefixes, continued by the model at temperature 1, with no top-k."""
     tokens, _ = sample(run.prefixes(run.model, data[:, :PREFIX].tolist()), CONTINUATION, seed)
     return torch.cat((data[:, :PREFIX], tokens), dim=1)
 
@@ -266,7 +278,7 @@ def split_examples(run: Run, corpus: Path, count: int) -> tuple[set[int], list[T
 
 
 def auc(low: Tensor, high: Tensor) -> float:
-    """The chance that a score from `low` is below one from `high`."""
+    """The area under the ROC curve: the chance that a score of `low` is below one of `high`."""
     return ((high[:, None] - low).sign().mean().item() + 1) / 2
 
 
@@ -278,7 +290,7 @@ def train_real(
     lr: float = 0.1,
     seed: int = 0,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns what is saved, and the report."""
+    """Train on `count` pairs of a positive and a negative. Returns what to save, and a report."""
     lexicon, splits = split_examples(run, corpus, count)
     data = torch.cat(splits)
     batches = []
@@ -291,6 +303,7 @@ def train_real(
     # Each is (2, N, ...): the data's continuations, then the model's.
     features, log_p = (torch.cat(parts, dim=1) for parts in zip(*batches, strict=True))
 
+    # Standardise the features, fit once for each penalty, and keep the fit that validates best.
     sizes = [len(split) for split in splits]
     known = features[:, : sizes[0]].flatten(0, 1)
     mean = known.mean(0)
@@ -304,6 +317,7 @@ def train_real(
         fits.append(minimise(start, train[0], train[1], steps, lr / 10, penalty)[0])
     best = min(fits, key=lambda parameters: nce_loss(parameters, *validation).item())
 
+    # Report on the test pairs. The baseline tells them apart by log-probability alone.
     low, high = energy(best, test)
     by_log_p = auc(*log_p.split(sizes, dim=1)[2])
     report = {
@@ -313,7 +327,7 @@ def train_real(
         "energy_negative": high.mean().item(),
         "energy_gap": (high - low).mean().item(),
         "auc": auc(low, high),
-        "auc_log_probability": max(by_log_p, 1 - by_log_p),  # whichever way round serves it better
+        "auc_log_probability": max(by_log_p, 1 - by_log_p),  # high or low, whichever is better
         "test_pairs": sizes[2],
         "steps": steps,
         "reduced": False,
@@ -329,7 +343,7 @@ def train_real(
 
 
 class Residual:
-    """A trained energy. It judges a text by evidence that the search has computed anyway."""
+    """A trained energy. It reuses the states that the search has computed anyway."""
 
     def __init__(self, run: Run, path: Path, saved: dict[str, Any]) -> None:
         self.run = run
