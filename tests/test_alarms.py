@@ -48,6 +48,22 @@ def test_streaming_takes_nothing_back_and_a_batch_changes_nothing(run, football,
         assert "".join(pieces) == text.text
 
 
+def test_a_search_is_over_when_a_pruning_drops_its_last_open_draft(run, football):
+    planner, dropped = Planner(run, [football], drafts=2), []
+
+    def watch(progress):
+        done = [track.limit.done for track in progress.tracks]
+        assert not any(dropped), "the search has begun again"
+        dropped.append(not all(done) and all(done[row] for row in progress.step.kept))
+
+    for seed in range(40):
+        dropped.clear()
+        [text] = generate(planner, "We", 24, stop=".", seed=seed, watch=watch)
+        if any(dropped):
+            break
+    assert any(dropped) and text.text and text.finish_reason == "stop"
+
+
 def test_an_alarm_on_the_last_token_is_still_acted_on(run, no_numbers):
     prompts = ["It was in 19"] * 4
     assert share(generate(Planner(run), prompts, 1), r"\d") > 0
@@ -87,16 +103,10 @@ def test_otherwise_is_refused_where_it_would_break_a_promise(run, more):
 
 
 def test_the_trace_shows_the_alarm_what_was_given_up_and_the_way_round(run, call):
-    flags = [
-        "--run",
-        run.folder,
-        "--guard",
-        "no-numbers",
-        "--prompt",
-        "It was in 19",
-        "--tokens",
-        9,
-    ]
+    firsts = generate(Planner(run), ["It was in 19"] * 16, 1)
+    seed = next(seed for seed, first in enumerate(firsts) if first.text.isdigit())
+    flags = ["--run", run.folder, "--guard", "no-numbers", "--prompt", "It was in 19"]
+    flags += ["--tokens", 9, "--seed", seed]
     out, text = call(plan, *flags, "--trace"), json.loads(call(plan, *flags, "--json"))["text"]
     assert re.search(r"alarm: the guardrail 'no-numbers'; giving up '.*\d'", out)
     assert f"the way round: {text[:2]!r}"[:-1] in out

@@ -114,7 +114,7 @@ def print_trace(planner: Planner, job: Job) -> None:
         for row, limit in enumerate(progress.drafts.before.limits):
             own = [] if limit.done else list(token_lines(progress, row))
             stories[row] = stories[row] + own + compared
-        if not all(limit.done for limit in progress.drafts.limits):
+        if not all(progress.drafts.limits[row].done for row in step.kept):
             stories = [stories[row] for row in step.kept]
             continue
         tokens = [track.tokens for track in progress.tracks]

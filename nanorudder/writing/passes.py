@@ -159,11 +159,12 @@ class Writer:
         D = settings.drafts
         for progress in self.follow(planner, settings, jobs):
             for i, job in list(going.items()):
-                tracks = progress.tracks[i * D : (i + 1) * D]
+                rows = progress.step.kept[i * D : (i + 1) * D]  # pruning may drop the last open one
+                tracks = [progress.tracks[row] for row in rows]
                 if not all(track.limit.done for track in tracks):
                     job.settle(os.path.commonprefix([track.limit.settled for track in tracks]))
                     continue
-                best = self.note_energy(planner, progress.drafts, job, range(i * D, (i + 1) * D))
+                best = self.note_energy(planner, progress.drafts, job, rows)
                 job.track = progress.tracks[best]
                 for figures in job.figures():
                     job.hear(figures)
@@ -171,10 +172,10 @@ class Writer:
                 del going[i]
             yield progress
 
-    def note_energy(self, planner: Planner, drafts: Drafts, job: Job, rows: range) -> int:
+    def note_energy(self, planner: Planner, drafts: Drafts, job: Job, rows: list[int]) -> int:
         """Of these rows, the one of lowest energy. Its terms become the result's."""
         terms = plan.draft_energy(planner, drafts)
-        best = rows.start + int(terms.sum(0)[rows.start : rows.stop].argmin())
+        best = rows[int(terms.sum(0)[rows].argmin())]
         job.result.energy = labelled(planner, terms[:, best].tolist())
         return best
 
@@ -200,7 +201,7 @@ class Writer:
                     job.track = track
                     job.settle(track.limit.settled)
                 if job.alarm or track.limit.done:
-                    self.note_energy(planner, drafts, job, range(row, row + 1))
+                    self.note_energy(planner, drafts, job, [row])
                     del going[row]
             yield progress
 
