@@ -47,7 +47,8 @@ def evaluate(model: WorldModel, tokenizer: Tokenizer, tokens: Tensor, h: Tensor)
         real = model.logits(h[row]).log_softmax(-1)  # (T, V)
         found["real"].append(F.nll_loss(real[:-1], window[1:]))
         p, likeliest = real.exp(), real.max(-1).indices
-        for step, (imagined, _) in enumerate(rollouts, 1):
+        steps = AHEAD if row % 8 == 0 else 1  # the later steps in every window would be slow
+        for step, (imagined, _) in enumerate(rollouts[:steps], 1):
             read = model.logits(model.state.to_h(imagined[row])).log_softmax(-1)  # (T - step, V)
             if step == 1:
                 found["imagined"].append(F.nll_loss(read[:-1], window[2:]))
