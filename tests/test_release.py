@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TOY, same_weights, trained
+from conftest import ROOT, TOY, same_weights, save_random, save_tokenizer, trained
 from torch.nn.utils import parameters_to_vector
 
 import launch
@@ -17,12 +17,11 @@ import plan
 import runs
 import train
 from console import InputError
-from nanorudder import Planner, generate, learned, open_run
+from nanorudder import learned, open_run
 from nanorudder.files.old_formats import load_saved
 from nanorudder.training import command
 from nanorudder.training.scratch import FullTraining
-from nanorudder.writing.samples import residual_energy
-from nce_train import open_residual
+from nce_train import evidence, open_residual
 
 pytestmark = pytest.mark.slow
 HINDI = "कमी किताबें"
@@ -32,7 +31,7 @@ import json, shutil, sys, nce_train, train  # in the second release, this sets u
 from continuation import generate
 from costs import learned, open_head
 from nce_train import save_file
-from nanorudder import Planner
+from plan import Planner
 from resampling import load_residual, residual_energy
 from text import DATA
 from train import open_run, train as make_run
@@ -69,6 +68,11 @@ make_run(["--resume", "--steps", "13", "--out", "staged-longer"])
 found.append(run.tokenizer.encode("कमी किताबें"))
 variant = open_run("variant")
 found.append(variant.model.logits(variant.read("A song.")).flatten().tolist())
+found.append(run.model.logits(run.read("A song.")).flatten().tolist())
+flags = ["--model", "model", "--states", "1000", "--steps", "2", "--dtype", "float32"]
+fitted = open_run(make_run([*flags, "--out", "fitted"]), dtype="float32")
+z = fitted.model.state(fitted.read("A song."))
+found.append(fitted.model.predictor(z, z.flip(0)).flatten().tolist())
 print(json.dumps(found))
 """
 
@@ -90,6 +94,10 @@ def made(request, tmp_path_factory):
     (home / "corpus/d.csv").write_text("id;text\n1;Skipped.")
     if FORMATS[request.param] > 1:
         (home / "corpus/c.json").unlink()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(home)
+        save_random()
+        save_tokenizer()
     done = subprocess.run([sys.executable, code / "make.py", *TOY], cwd=home, capture_output=True)
     assert done.returncode == 0, done.stderr
     return home, json.loads(done.stdout), FORMATS[request.param]
@@ -104,11 +112,16 @@ def stored(made, tmp_path):
 
 def test_its_run_head_and_residual_energy_give_the_same_numbers(stored, call):
     (tokens, closeness, energy, *_), run = stored, open_run("run")
-    [text] = generate(Planner(run, mode="free"), ["We"], 12, ignore_eos=True, heal=False)
-    assert text.token_ids == tokens
+    logits = run.model.logits(run.read("A song.")).flatten()
+    assert logits.tolist() == pytest.approx(stored[5], abs=1e-4)
     found = learned(run, "head.pt").closeness(run.model.state(run.read("A song.")))
     assert found.tolist() == pytest.approx(closeness, abs=1e-3)
-    assert residual_energy(open_residual(run), text) == pytest.approx(energy, abs=1e-3)
+
+    prompt = run.encode("We")  # the release's own text is judged, since a seed now gives another
+    h = run.model.encoder(torch.tensor([prompt + tokens]))[0, len(prompt) - 1 :]
+    log_p = run.model.logits(h[:-1]).log_softmax(-1)
+    found = evidence(run.model.state(h[1:]), log_p, torch.tensor(tokens))
+    assert open_residual(run)(prompt, tokens, found).item() == pytest.approx(energy, abs=1e-3)
     flags = ["--task", "head.pt", "--prompt", "We", "--tokens", 8, "--samples", 2, "--json"]
     assert json.loads(call(plan, "--run", "run", *flags))["energy"]["residual"] != 0
 
@@ -196,3 +209,10 @@ def test_its_variant_has_every_weight_and_plans_and_resumes(stored, call):
     for part in ("zeta", "level2"):
         pairs = zip(*(getattr(m, part).parameters() for m in (resumed, run.model)), strict=True)
         assert 0 < max((a - b).abs().max() for a, b in pairs) < 0.02
+
+
+def test_its_fit_on_a_pretrained_model_imagines_the_same(stored):
+    run = open_run("fitted", dtype="float32")
+    z = run.model.state(run.read("A song."))
+    imagined = run.model.predictor(z, z.flip(0)).flatten()
+    assert imagined.tolist() == pytest.approx(stored[6], abs=1e-2)
