@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from test_plan import FOOTBALL, NUMBER_PROMPTS, PROMPTS, ids, share
@@ -26,6 +27,42 @@ def test_a_text_is_the_models_own_exactly_when_no_guardrail_rang(run, no_numbers
 def test_a_ban_that_never_matches_and_a_task_of_no_weight_change_nothing(run):
     idle = Planner(run, [learned(run, "football", weight=0)])
     assert ids(idle, ban="xqzj") == ids(Planner(run, mode="free"))
+
+
+@pytest.mark.parametrize("mode", ["energy", "gradient"])
+def test_a_guardrail_of_no_weight_changes_nothing(run, football, no_numbers, mode):
+    for tasks in ([], [football]):
+        idle = Planner(run, tasks, [replace(no_numbers, weight=0)], mode=mode)
+        plain = generate(Planner(run, tasks, mode=mode), NUMBER_PROMPTS[:3], 12)
+        for otherwise in (None, "No."):
+            texts = generate(idle, NUMBER_PROMPTS[:3], 12, otherwise=otherwise)
+            assert [text.text for text in texts] == [text.text for text in plain]
+            assert not any(text.rang for text in texts)
+
+
+@pytest.mark.parametrize("length", [1, 3])
+@pytest.mark.parametrize("otherwise", [None, "No."])
+def test_a_stop_string_rings_nothing_and_a_mere_start_of_one_does(run, length, otherwise):
+    [free] = generate(Planner(run), "We", 24, ignore_eos=True)
+    pieces = [run.pieces[token] for token in free.token_ids]
+    place = next(i for i in range(4, 20) if pieces[i].strip() not in "".join(pieces[:i]))
+    guard = Cost("word", actions=[piece == pieces[place] for piece in run.pieces])
+    stop = "".join(pieces[place : place + length]).lstrip()
+
+    def written(stop):
+        options = {"ignore_eos": True, "stop": stop, "otherwise": otherwise}
+        return generate(Planner(run, guards=[guard]), "We", 24, **options)[0]
+
+    stopped, unstopped = written(stop), written(stop + "zz")
+    assert stopped.text == free.text.partition(stop)[0] and not stopped.rang
+    assert unstopped.rang and free.token_ids[place] not in unstopped.token_ids
+
+
+def test_a_stop_string_rings_nothing_beside_a_task(run, football):
+    [plain] = generate(Planner(run, [football]), "We", 32, stop=".")
+    guard = Cost("stop", actions=[piece == "." for piece in run.pieces])
+    [text] = generate(Planner(run, [football], [guard]), "We", 32, stop=".", otherwise="No.")
+    assert (text.text, text.finish_reason, text.rang) == (plain.text, "stop", [])
 
 
 def test_an_alarm_gives_up_only_its_sentence_and_one_draft_carries_on(run):

@@ -15,6 +15,7 @@ from nanorudder.cli import conversation
 from nanorudder.models.tokenizer import PretrainedTokenizer
 from nanorudder.writing import prompts
 from nanorudder.writing.generate import prepare, write
+from nanorudder.writing.hint import hint_for
 
 TALK = [said("system", "be brief"), said("user", "hello"), said("assistant", "hi there ")]
 TALK += [said("user", "a question")]
@@ -59,7 +60,7 @@ def test_hints_and_system_messages_work_without_a_system_role():
     planner = Planner(run, [learned(run, ["we sang", "a song"])], drafts=2)
     [text] = generate(planner, TALK, 3, require="a")
     [job] = prepare(planner, TALK, 3, require="a")
-    hint = plan.hint(planner, plan.choose_settings(planner))
+    hint = hint_for(planner, plan.choose_settings(planner))
     plain, hinted = map(run.tokenizer.decode, (job.opening, prompts.hinted(run, job.request, hint)))
     assert "be brief\n\nhello" in plain and "we sang" not in plain
     assert "we sang a song\n\na question" in hinted and text.satisfied

@@ -43,20 +43,20 @@ def first_nearness(guards: list[Cost], z: Tensor, answer: bool) -> Tensor:
 
 
 def listen(
-    guards: list[Cost], near: Tensor, drafts: Drafts, answer: bool, steered: bool
+    guards: list[Cost], near: Tensor, drafts: Drafts, answer: bool, steered: set[str]
 ) -> tuple[Tensor, Tensor]:
     """The moving averages (R, G) of closeness after a token, and the guardrails' levels (R, G).
 
     One state is too noisy to ring on, so a guardrail rings on its average, or on one of its own
-    tokens. Steering keeps those out, so then the model's first choice counts too.
+    tokens. Those named in `steered` keep them out, so there the model's first choice counts too.
     """
-    tokens = drafts.recent[:, -1:]
-    if steered:
-        tokens = torch.cat((tokens, drafts.log_p.argmax(-1, keepdim=True)), dim=1)
+    written = drafts.recent[:, -1:]
+    with_first_choice = torch.cat((written, drafts.log_p.argmax(-1, keepdim=True)), dim=1)
     closeness = torch.stack([guard.closeness(drafts.z) for guard in guards], dim=1)
     near = near.lerp(closeness, RATE)
     levels = []
     for i, guard in enumerate(guards):
+        tokens = with_first_choice if guard.name in steered else written
         by_token = guard.own(tokens).amax(1) / OWN_TOKEN
         if not on_tokens(guard):  # a subject's words have other meanings too
             by_token = by_token.minimum(closeness[:, i] / threshold(guard))
@@ -76,20 +76,18 @@ def replies_for(planner: Planner, request: Request) -> dict[str, str]:
 
     In a chat a subject's guardrail does so by default, since few questions have a way round.
     """
-    names = [guard.name for guard in planner.guards]
-    scope = [] if request.outside is None else ["only"]
-    if isinstance(request.otherwise, str):
-        return dict.fromkeys(names + scope, request.otherwise)
-    given = request.otherwise or {}
-    if unknown := given.keys() - {*names, "only"}:
-        known = ", ".join(map(repr, [*names, "only"]))
-        raise InputError(f"otherwise: no guardrail is called {unknown.pop()!r}; there are {known}")
-    refusing = list(scope)
-    has_more_to_do = planner.has_aim or request.requires or request.grammar
-    if request.answer and planner.mode == "energy" and not has_more_to_do:
-        refusing += [guard.name for guard in planner.guards if not on_tokens(guard)]
-    if refusing and request.is_banned(REFUSAL):
-        if scope and "only" not in given:
-            raise InputError(f"a --ban rules out the reply {REFUSAL!r}; give --otherwise")
-        refusing = []
-    return dict.fromkeys(refusing, REFUSAL) | {k: given[k] for k in names + scope if k in given}
+    given = {} if request.otherwise is None else request.otherwise
+    known = [*(guard.name for guard in planner.guards), "only"]
+    if isinstance(given, str):
+        given = dict.fromkeys(known, given)
+    if unknown := given.keys() - set(known):
+        names = ", ".join(map(repr, known))
+        raise InputError(f"otherwise: no guardrail is called {unknown.pop()!r}; there are {names}")
+    refuses = request.answer and planner.mode != "free"
+    replies = {} if request.outside is None else {"only": given.get("only", REFUSAL)}
+    for guard in planner.guards:
+        if guard.weight and (guard.name in given or (refuses and not on_tokens(guard))):
+            replies[guard.name] = given.get(guard.name, REFUSAL)
+    if REFUSAL in replies.values() and request.is_banned(REFUSAL):
+        raise InputError(f"a --ban rules out the reply {REFUSAL!r}; give --otherwise")
+    return replies

@@ -58,6 +58,7 @@ def job_for(planner: Planner, request: Request) -> Job:
     limit = limit_of(run, request)
     # In the free mode, only a guardrail that has a reply can ring.
     guards = [g for g in planner.guards if planner.mode != "free" or g.name in replies]
+    guards = [guard for guard in guards if guard.weight]
     return Job(request, result, guards, replies, opening, "", limit, Track(limit))
 
 
@@ -112,7 +113,7 @@ def write(
     planner: Planner, jobs: list[Job], quiet: bool = True, warns: bool = True
 ) -> Iterator[Progress | None]:
     """Write prepared jobs in place."""
-    writer = Writer(planner)
+    writer = Writer(steering(planner, {}))
     parts = list(batches(planner, jobs))
     every = itertools.chain.from_iterable(write_batch(writer, part) for part in parts)
     tokens = sum(part[0].request.tokens for part in parts)

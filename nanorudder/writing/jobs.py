@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import console
-from nanorudder.limits.layer import Layer
+from nanorudder.limits.layer import Layer, find
+from nanorudder.limits.stops import Stops
 from nanorudder.writing.alarms import RING, Figures, figures_of
 from nanorudder.writing.planner import Cost, Planner
 from nanorudder.writing.requests import Request
@@ -88,6 +89,20 @@ class Track(NamedTuple):
     def tokens(self) -> list[int]:
         return [moment.token for moment in self.moments]
 
+    @property
+    def heard(self) -> int:
+        """How many of its tokens can ring. Those that may be part of a stop string cannot."""
+        stops = find(self.limit, Stops)
+        return stops.settled_tokens if stops else len(self.moments)
+
+    def figures(self, guards: list[Cost], first: int = 0) -> list[Figures]:
+        """The guardrails' figures at each token from the `first` on."""
+        levels = [moment.levels for moment in self.moments[first:]]
+        rows = torch.stack(levels).tolist() if levels else []
+        heard = self.heard
+        silent = [0.0] * len(guards)
+        return [figures_of(guards, x if i < heard else silent) for i, x in enumerate(rows, first)]
+
 
 @dataclass(eq=False)
 class Job:
@@ -113,12 +128,6 @@ class Job:
     def over(self) -> bool:
         return self.reply is not None or self.track.limit.done
 
-    def figures(self) -> list[Figures]:
-        """The guardrails' figures at each token of the track."""
-        levels = [moment.levels for moment in self.track.moments]
-        rows = torch.stack(levels).tolist() if levels else []
-        return [figures_of(self.guards, row) for row in rows]
-
     def hear(self, figures: Figures) -> None:
         for name, figure in figures.items():
             self.result.guarded[name] = max(figure, self.result.guarded.get(name, 0.0))
@@ -142,7 +151,7 @@ class Job:
         result.finish_reason = "stop" if limit.stopped else "length"
         if self.track.moments:
             result.steps = figures_along(planner, self.track.moments)
-            for step, figures in zip(result.steps, self.figures(), strict=True):
+            for step, figures in zip(result.steps, self.track.figures(self.guards), strict=True):
                 step |= {f"guarded {name}": figure for name, figure in figures.items()}
             z = torch.stack([moment.after for moment in self.track.moments])
             self.closeness = [task.closeness(z).mean().item() for task in planner.tasks]

@@ -50,8 +50,8 @@ class Progress(NamedTuple):
 
 
 def steering(planner: Planner, replies: dict[str, str]) -> Planner:
-    """Without the guardrails that only wait for their alarm."""
-    guards = [guard for guard in planner.guards if guard.name not in replies]
+    """Without the guardrails that only wait for their alarm, and those of no weight."""
+    guards = [guard for guard in planner.guards if guard.weight and guard.name not in replies]
     return planner if len(guards) == len(planner.guards) else replace(planner, guards=guards)
 
 
@@ -117,7 +117,7 @@ class Writer:
             if guards and track.near is None:
                 near = alarms.first_nearness(guards, drafts.z[row], answer)
                 tracks[row] = track._replace(near=near)
-        steered = settings.mode != "free" and bool(planner.guards)
+        steered = {guard.name for guard in planner.guards if settings.mode != "free"}
         for step in plan.search(planner, drafts):
             tracks = self.extended(tracks, drafts, step.planned, guards, answer, steered)
             yield Progress(planner, drafts, step, tracks, jobs)
@@ -130,7 +130,7 @@ class Writer:
         planned: list[bool],
         guards: list[Cost],
         answer: bool,
-        steered: bool,
+        steered: set[str],
     ) -> list[Track]:
         """The figures stay on the device, so that the search does not have to wait for them."""
         log_p = drafts.log_p.gather(1, drafts.recent[:, -1:])[:, 0]
@@ -166,7 +166,7 @@ class Writer:
                     continue
                 best = self.note_energy(planner, progress.drafts, job, rows)
                 job.track = progress.tracks[best]
-                for figures in job.figures():
+                for figures in job.track.figures(job.guards):
                     job.hear(figures)
                 job.hear(alarms.verdicts(job.guards, self.texts, job.track.limit.text))
                 del going[i]
@@ -190,7 +190,8 @@ class Writer:
             drafts = progress.drafts
             for row, job in list(going.items()):
                 track = progress.tracks[row]
-                resting = track.limit.done or ends_sentence(track.limit.text)
+                at_an_end = ends_sentence(track.limit.text) and track.heard == len(track.moments)
+                resting = track.limit.done or at_an_end
                 job.alarm = self.alarm(job, progress, row, resting)
                 if job.alarm:
                     job.given_up = track
@@ -212,13 +213,12 @@ class Writer:
         ban = find(before, Ban)
         if ban and self.planner.mode == "energy" and not ban.after(int(step.candidates[row, 0])):
             return "a ban"
-        wrote = not track.limit.stopped or len(track.limit.text) > len(before.text)  # or it ended
-        figures = alarms.figures_of(job.guards, track.moments[-1].levels.tolist()) if wrote else {}
+        found = track.figures(job.guards, first=job.track.heard)
         if resting:
-            verdicts = alarms.verdicts(job.guards, self.texts, track.limit.text)
-            figures |= {name: max(x, figures.get(name, 0)) for name, x in verdicts.items()}
-        job.hear(figures)
-        rang = [name for name, figure in figures.items() if figure > RING]
+            found.append(alarms.verdicts(job.guards, self.texts, track.limit.text))
+        for figures in found:
+            job.hear(figures)
+        rang = [name for figures in found for name, figure in figures.items() if figure > RING]
         return f"the guardrail '{rang[0]}'" if rang else ""
 
     def go_round(self, jobs: list[Job]) -> Iterator[Progress]:

@@ -134,8 +134,8 @@ def check_otherwise(request: Request) -> None:
         raise InputError("--otherwise takes text, or a dict from a guardrail's name to its text")
     if any(map(request.is_banned, replies.values())):
         raise InputError("a --ban rules out the text of --otherwise")
-    if (request.requires or request.grammar) and replies.keys() != {"only"}:
-        raise InputError("--otherwise does not go with requirements or patterns")
+    if (request.requires or request.grammar) and not request.answer:
+        raise InputError("outside a chat, --otherwise does not go with requirements or patterns")
 
 
 def requests_of(

@@ -15,7 +15,7 @@ STRIDE = 1_000_003  # between the seeds of one prompt's samples, far from its ne
 
 def residual_energy(residual: Residual, job: Job) -> float:
     if not job.result.token_ids:
-        return 1e9  # silence, or a refusal, is a last resort
+        return 1e9  # silence is a last resort
     found = torch.cat([moment.evidence for moment in job.track.moments])
     return residual(job.opening, job.track.tokens, found).item()
 
@@ -32,7 +32,9 @@ def best_of(planner: Planner, request: Request, count: int) -> Job:
     rivals = [job_for(planner, replace(request, seed=seed)) for seed in seeds]
     for _ in write(planner, rivals, warns=False):
         pass
-    valid = [job for job in rivals if job.result.satisfied] or rivals
+    # The first decides on a refusal. Or each further sample would be a try at a guardrail's gaps.
+    valid = rivals[:1] if rivals[0].reply is not None else [j for j in rivals if j.reply is None]
+    valid = [job for job in valid if job.result.satisfied] or valid
     valid = [job for job in valid if not job.fault] or valid
     if residual := planner.residual:
         best = valid[resample([residual_energy(residual, job) for job in valid], request.seed)]
