@@ -63,23 +63,25 @@ def texts_in(file: Path) -> Sequence[str]:
     return [disk.tidy(disk.read_text(file, CORPUS_LIMIT))]
 
 
-def may_skip(file: Path, error: InputError) -> bool:
+def may_skip(file: Path, error: InputError, code_size: int) -> bool:
     """Whether a file that cannot be read was probably never meant as part of its folder's text."""
-    suffix = file.suffix.lower()
-    if suffix == ".jsonl":
+    if file.stat().st_size <= code_size:  # a program comes with settings and data of all kinds
+        return True
+    if file.suffix.lower() == ".jsonl":
         return isinstance(error, disk.EmptyFile)
-    return isinstance(error, disk.OtherContents) or suffix in (".json", *CODE)
+    return isinstance(error, disk.OtherContents)
 
 
 def read_corpus(path: Path, tell: Tell = lambda line: None) -> list[str]:
     """Documents: a text file is one, so is each record, and a folder holds such files."""
     files, skipped = corpus_files(path)
+    code_size = sum(file.stat().st_size for file in files if file.suffix.lower() in CODE)
     texts: list[str] = []
     for file in list(files):
         try:
             texts += texts_in(file)
         except InputError as error:
-            if file == path or not may_skip(file, error):
+            if file == path or not may_skip(file, error, code_size):
                 raise
             tell(f"skipping {error}")
             files.remove(file)

@@ -74,6 +74,8 @@ def test_a_folder_of_source_code_is_a_corpus():
     code = {"main.py": "if x:\n\tgo()\n", "src/lib.rs": "fn main() {}"}
     others = {
         "tsconfig.json": "{ // a comment\n}",
+        "tests/cases.jsonl": '{"input": 1}',
+        "tests/prices.csv": "# in euros\n1,2",
         "old.c": "/* café */".encode("latin-1"),
         "node_modules/left/pad.js": "pad()",
         "main.pyc": b"\0",
@@ -83,9 +85,11 @@ def test_a_folder_of_source_code_is_a_corpus():
         "if x:\n\tgo()",
         "fn main() {}",
     ]
-    assert "old.c is not UTF-8" in said[0] and "and 4 files" in said[-1]
+    assert "old.c is not UTF-8" in said[0] and "and 6 files" in said[-1]
 
 
-def test_prose_that_cannot_be_read_is_refused_and_not_skipped():
-    with pytest.raises(InputError, match=r"b\.txt is not UTF-8"):
-        read_corpus(write("texts", {"a.txt": "one", "b.txt": "café".encode("latin-1")}))
+@pytest.mark.parametrize("name", ["b.txt", "b.json", "b.jsonl", "b.csv"])
+def test_a_corpus_that_cannot_be_read_is_refused_even_beside_the_script_that_made_it(name):
+    files = {"a.txt": "one", "fetch.py": "fetch()", name: 10 * "café".encode("latin-1")}
+    with pytest.raises(InputError, match=f"{name} is not UTF-8"):
+        read_corpus(write("texts", files))
