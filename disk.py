@@ -225,9 +225,11 @@ def read_records(path: Path, key: str = "text", limit: int = FILE_LIMIT) -> Reco
 
 
 def string_in(record: dict[str, Any], key: str, place: str) -> str:
-    if not isinstance(record.get(key), str):
+    if key not in record:
         found = ", ".join(map(repr, list(record)[:8]))
         raise OtherContents(f'{place}: needs a "{key}" field that is a string; it has {found}')
+    if not isinstance(record[key], str):
+        raise OtherContents(f'{place}: its "{key}" field is {record[key]!r:.40}, and not a string')
     return record[key]
 
 

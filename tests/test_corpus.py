@@ -93,3 +93,8 @@ def test_a_corpus_that_cannot_be_read_is_refused_even_beside_the_script_that_mad
     files = {"a.txt": "one", "fetch.py": "fetch()", name: 10 * "café".encode("latin-1")}
     with pytest.raises(InputError, match=f"{name} is not UTF-8"):
         read_corpus(write("texts", files))
+
+
+def test_a_text_that_is_null_is_named_as_that():
+    with pytest.raises(InputError, match='line 2: its "text" field is None'):
+        read_corpus(write("texts", {"a.jsonl": '{"text": "one"}\n{"text": null}'}))
