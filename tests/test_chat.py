@@ -12,6 +12,7 @@ import plan
 from console import InputError
 from nanorudder import Planner, generate, learned
 from nanorudder.cli import conversation
+from nanorudder.limits.layer import after_all
 from nanorudder.models.tokenizer import PretrainedTokenizer
 from nanorudder.writing import prompts
 from nanorudder.writing.generate import prepare, write
@@ -64,6 +65,18 @@ def test_hints_and_system_messages_work_without_a_system_role():
     plain, hinted = map(run.tokenizer.decode, (job.opening, prompts.hinted(run, job.request, hint)))
     assert "be brief\n\nhello" in plain and "we sang" not in plain
     assert "we sang a song\n\na question" in hinted and text.satisfied
+
+
+@pytest.mark.parametrize("mode", ["energy", "free"])
+def test_an_answer_is_told_of_its_required_words_and_hurried_only_when_it_is_late(mode):
+    save_chat_model()
+    run = trained(*TINY_FIT)
+    planner = Planner(run, mode=mode)
+    [answer], [plain] = (prepare(planner, "hi", 20, require="door", chat=c) for c in (True, False))
+    assert "words in your answer: door" in run.tokenizer.decode(answer.opening)
+    late = after_all(answer.start, run.tokenizer.encode(" a") * 14)
+    bonus = [max(limit.wanted().values()) for limit in (answer.start, plain.start, late)]
+    assert 3 * bonus[0] < bonus[1] < bonus[2] and 3 * answer.start.owed < plain.start.owed
 
 
 def test_a_long_conversation_loses_its_oldest_turns_and_keeps_its_system_message():

@@ -229,6 +229,15 @@ def test_the_readmes_assistant_answers_one_message_and_gives_each_other_its_repl
 
 
 @pytest.mark.pretrained
+def test_required_words_that_the_message_names_stand_in_a_sentence(one_small_fit):
+    run = open_run(model="HuggingFaceTB/SmolLM2-135M-Instruct")
+    words = ["compass", "garden", "patience"]
+    toast = 'Help me write a toast for a wedding. It must contain the keywords "{}", "{}", "{}".'
+    for text in generate(Planner(run), [toast.format(*words)] * 3, chat=True, require=words):
+        assert text.satisfied and len(text.text.split()) > 10
+
+
+@pytest.mark.pretrained
 def test_the_manuals_examples_with_pretrained_models_run(capsys, one_small_fit):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
     chosen = [example for example in examples if "transformers" in example or "chat=" in example]

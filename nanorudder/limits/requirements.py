@@ -3,7 +3,8 @@
 A completion is some tokens that would finish the text with every missing word and the ending,
 within the tokens left, and with no ban broken. A token is allowed only if a completion exists after
 it. When the room runs out, only the completion is left. Long before that, the missing words are
-wanted: they get a bonus that grows as the room shrinks.
+wanted: they get a bonus that grows as the room shrinks. A chat model is told of the words, and so
+brings them in by itself. It is hurried only when it is late, or it would recite them as a list.
 """
 
 import itertools
@@ -38,6 +39,7 @@ class Required(Layer):
     needs: Requirements
     frequency: Tensor  # (V,) a rare token needs a larger bonus
     least: int = 0  # tokens before which the ending does not close the text
+    told: bool = False  # whether the model has read which words are required
     completion: Tokens = ()
 
     @classmethod
@@ -48,6 +50,7 @@ class Required(Layer):
         ending: str,
         frequency: Tensor,
         least: int,
+        told: bool,
     ) -> "Required":
         """With its first completion. If there is none, the error says why."""
         text = spelled(inner)
@@ -79,7 +82,7 @@ class Required(Layer):
             chosen = {group: min(found, key=order) for group, found in spellings.items()}
             needs = replace(needs, spelled=chosen, gaps=gaps)
             if (tokens := completion(needs, inner)) is not None:
-                return cls(inner, needs, frequency, least, tokens)
+                return cls(inner, needs, frequency, least, told, tokens)
         if (tokens := completion(needs, inner.roomy())) is None:
             reason = cause(next(needs.ways_to_finish("")))
             raise InputError(f"{reason} rules out the requirements when they stand together")
@@ -157,7 +160,8 @@ class Required(Layer):
 
     @property
     def owed(self) -> float:
-        return len(self.completion) * max(1, self.lateness)
+        early = 0 if self.told else 1
+        return len(self.completion) * max(self.lateness, early)
 
     def wanted(self) -> dict[int, float]:
         return self.bonuses
@@ -191,7 +195,8 @@ class Required(Layer):
         tail = words.fold(whole[-60:])
         last = tail.rstrip(" ,.")
         resting = any(last.endswith(" " + words.folded_word(g[0])) for g in self.needs.groups)
-        urgency = max(self.lateness, min(1, SPACING * len(groups) / spare))
+        early = 0 if self.told else min(1, SPACING * len(groups) / spare)
+        urgency = max(self.lateness, early)
         for word in (word for group in groups for word in group):
             spaced = fragment(text.tokenizer, " " + word)
             bare = fragment(text.tokenizer, word)

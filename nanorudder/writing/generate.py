@@ -52,7 +52,7 @@ def job_for(planner: Planner, request: Request) -> Job:
     result.energy = labelled(planner, [0.0] * (len(planner.terms) + len(planner.draft_terms)))
     if request.outside is not None:
         result.guarded["only"] = request.outside
-    opening = prompts.opening(run, request, told=planner.mode == "energy")
+    opening = prompts.opening(run, request)
     if len(opening) >= (context := run.model.config.context):
         say(f"a prompt has {len(opening)} tokens; the model reads its last {context - 1}")
     limit = limit_of(run, request)

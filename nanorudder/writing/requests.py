@@ -216,7 +216,7 @@ def limit_of(run: Run, request: Request, healed: str = "") -> Layer:
     if request.requires:
         frequency = run.frequency.cpu()
         limit = Required.begin(
-            limit, request.require, request.end_with, frequency, request.min_tokens
+            limit, request.require, request.end_with, frequency, request.min_tokens, request.answer
         )
     if healed:
         limit = limit.healing(len(healed))
