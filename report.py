@@ -118,7 +118,7 @@ def short_sample(run: Run, seed: int) -> str:
 # The log.
 
 LOGGED = ["perplexity", "nats_per_byte", "imagined_perplexity"]  # of the figures
-LOGGED += ["prediction_cosine", "effective_rank"]
+LOGGED += ["prediction_cosine", "effective_rank", "state_variance"]
 
 
 class Log:

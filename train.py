@@ -45,7 +45,9 @@ from runs import Run
 from wm import Config, Encoder, WorldModel, sigreg
 
 ROLLOUT = 2  # steps that the predictor is trained to take without seeing a real state
-SHARE = 0.3  # of the world model's gradient that reaches the encoder; at 1, the states collapse
+# The share of the world model's gradient that reaches the encoder. With more, the encoder makes
+# its states easy to predict by leaving things out of them, and the perplexity rises.
+SHARE = 0.3
 SIGREG_WEIGHT = 10.0  # lambda: a higher value makes z more Gaussian, and raises the perplexity
 STRIDE = 4  # the KL and SIGReg are slow, so they see only every fourth position
 WARMUP_STEPS = 30
