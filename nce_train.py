@@ -424,7 +424,9 @@ def reduced_command(args: argparse.Namespace) -> None:
 
 def real_command(args: argparse.Namespace, open_run: Callable[..., Run]) -> None:
     console.name_unused(args, {"init"}, "with --data")
-    corpus_files(args.data)  # a missing corpus is found before the slow work
+    corpus_files(args.data)  # these faults are found before the slow work
+    if args.out:
+        disk.check_writable(args.out)
     run = open_run(args)
     path, replaces = runs.place_for_residual(run, args.out)
     count = args.examples or (1000 if run.pretrained else 8000)
