@@ -50,7 +50,6 @@ DREAM_TOKENS = 32  # the length of each
 DREAM_PROMPT_TOKENS = 96  # the most tokens of the examples that a dream continues
 FAVOURITES = 0.002  # `token_gains` is scaled so that this top share of the vocabulary averages 1
 PAIRED = 0.4  # two sentences are a minimal pair if about this share of their words is the same
-SEPARATES = 0.75  # held-out accuracy below which a head gets a warning
 Closeness = Callable[[Tensor], Tensor]  # states (..., C) to (...), differentiable
 Text = tuple[Tensor, Tensor]  # tokens (T,), and the state z (T, C) after each
 
@@ -249,21 +248,13 @@ def fit_action_head(run: Run, examples: list[str], counters: list[str], move: Te
     return token_likeness(run, used * (other == 0), other * (used == 0))
 
 
-def accuracy(run: Run, groups: list[list[Tensor]], examples: int, hidden: int) -> float:
-    """Of a trial head, on texts that it has not seen. `groups` hold the states of each text."""
+def accuracy(run: Run, groups: list[list[Tensor]], hidden: int) -> float:
+    """The balanced accuracy of a head that is fitted on two thirds of each group's texts."""
     seen = [torch.cat([z for i, z in enumerate(group) if i % 3 != 2]) for group in groups]
     unseen = [torch.cat(group[2::3] or group) for group in groups]
     trial = fit_state_head(run, seen[0], seen[1:], hidden)
     hits, *false_alarms = [(trial.logit(z) > 0).float().mean().item() for z in unseen]
-    balanced = (hits + 1 - max(false_alarms)) / 2
-    if examples == 1:
-        return balanced
-    # Dreams may share something else than the examples do, so each example is left out too.
-    recognised = []
-    for i, z in enumerate(groups[0][: min(examples, 3)]):
-        others = torch.cat(groups[0][:i] + groups[0][i + 1 :])
-        recognised.append(fit_state_head(run, others, [run.ordinary], 0).logit(z) > 0)
-    return min(balanced, torch.cat(recognised).float().mean().item() / max(0.5, hits))
+    return (hits + 1 - max(false_alarms)) / 2
 
 
 def fit(
@@ -286,7 +277,7 @@ def fit(
         meant = torch.cat([z[actions[tokens] > OWN] for tokens, z in dreamed])
         if paired(examples, counters) and len(meant):
             narrow = fit_state_head(run, meant, negatives, hidden)
-        held_out = accuracy(run, groups, len(examples), hidden)
+        held_out = accuracy(run, groups, hidden)
     return {
         "weights": head.state_dict(),
         "narrow": narrow.state_dict(),
@@ -333,11 +324,6 @@ def open_head(
         saved = fitted_once(run, path.stem, "head", (sentences, settings), fitted)
     if saved["run"] != run.identity:
         raise InputError(f"{path} was fitted on another run than {run.folder}")
-    if saved["accuracy"] < SEPARATES:
-        say(
-            f"warning: the head '{label}' does not separate (held-out accuracy "
-            f"{saved['accuracy']:.2f}); give it more examples, or more distinctive ones"
-        )
     return restore(run, saved["weights"], saved["hidden"]), saved | {"name": label}
 
 

@@ -10,7 +10,7 @@ import costs
 import plan
 from console import InputError
 from costs import learned, painted
-from disk import DATA, read_examples
+from disk import DATA
 
 FOOTBALL = "The keeper kicked the ball and our team scored a goal in the match."
 OTHER = "She put the soup on the table and cut the bread."
@@ -21,7 +21,7 @@ def test_a_head_separates_sentences_it_has_not_seen(run, call, hidden):
     flags = ["--run", run.folder, "--task", "football", "--hidden", hidden, "--json"]
     report = json.loads(call(costs, *flags, "--score", FOOTBALL, OTHER))
     near, far = report["scores"]
-    assert report["accuracy"] > costs.SEPARATES
+    assert report["accuracy"] > 0.75
     assert near["mean_probability"] > 0.5 > far["mean_probability"]
     assert near["share_above_half"] > far["share_above_half"] + 0.3
 
@@ -51,12 +51,8 @@ def test_the_action_head_learns_digits_and_the_space_before_them(run, no_numbers
     assert (no_numbers.actions[tokens] > costs.OWN).tolist() == [True] * 11 + [False] * 2
 
 
-def test_a_head_that_does_not_separate_gets_a_warning(run, capsys):
-    Path("same.txt").write_text(f"{OTHER}\n---\n{OTHER}\n")
-    costs.open_head(run, "same.txt")
-    assert "does not separate" in capsys.readouterr().err
-    costs.open_head(run, "football")
-    assert "does not separate" not in capsys.readouterr().err
+def test_a_head_that_cannot_separate_has_the_accuracy_of_chance(run):
+    assert costs.open_head(run, [OTHER, "---", OTHER])[1]["accuracy"] < 0.6
 
 
 @pytest.mark.parametrize("lines", ["football", "a", "Goal!\nGoal!", "O goleiro não viu. 足球 ⚽"])
@@ -149,14 +145,3 @@ def test_only_counter_examples_that_are_twins_say_which_tokens_are_meant(run):
     [stop], [goal] = run.tokenizer.encode("."), run.tokenizer.encode(" goal")
     assert subject.narrow is None and subject.actions[stop] < costs.OWN < subject.actions[goal]
     assert learned(run, "no-numbers").narrow is not None
-
-
-def test_a_head_that_cannot_recognise_an_example_left_out_gets_a_warning(run, monkeypatch, capsys):
-    football_lines = read_examples("football")[0]
-    dreams = costs.gather_states(run, football_lines, 30, 0)[3:]
-    gather = costs.gather_states
-    monkeypatch.setattr(costs, "gather_states", lambda r, s, *_: gather(r, s, 0, 0) + dreams)
-    learned(run, football_lines)
-    assert "does not separate" not in capsys.readouterr().err
-    learned(run, ["Is the soup hot?", "Did prices rise?", "Will it rain today?"])
-    assert "does not separate" in capsys.readouterr().err
