@@ -57,7 +57,7 @@ class GuessingPrefixes(CachedPrefixes):
         self.common, self.token_head = shortlist(run)
         self.count = count
         self.temperature = temperature
-        self.seeds = ((seed, 0, step) for step in itertools.count(1))  # as in plan.search
+        self.seeds = ((seed, 0, step) for step in itertools.count())  # as in plan.search
         self.noise: list[Tensor] = []  # of the tokens after the one that comes next
         self.saved = False  # whether the last token needed no pass
         super().__init__(model, prompts, drafts)
