@@ -275,7 +275,7 @@ def fit_transition(model: WorldModel, h: Tensor) -> Tensor:
         tokens = model.logits(some_h).softmax(-1).multinomial(4, replacement=True)
         following.append(model.imagine(some_z[:, None], tokens).mean(1))
     x, y = ((each - each.mean(0)).cpu().double() for each in (z, torch.cat(following)))
-    ridge = 1e-3 * x.square().sum(0).mean() * torch.eye(x.size(1))
+    ridge = (1e-3 * x.square().sum(0).mean() + 1e-9) * torch.eye(x.size(1))
     return torch.linalg.solve(x.T @ x + ridge, x.T @ y).float()
 
 

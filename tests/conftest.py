@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from costs import learned
 from disk import DATA
 from nanorudder.models.loading import load_run
 from nanorudder.training.first_use import make_run
+from plan import Limit
 
 ROOT = Path(__file__).parent.parent
 TOY = ["--layers", "1", "--width", "32", "--context", "16", "--vocab", "300", "--batch", "4"]
@@ -42,6 +44,12 @@ def trained(*args):
 
 def toy(corpus, *args):
     return trained(*TOY, "--data", corpus, *args)
+
+
+def allowed_along(run, tokens, room):
+    """(T + 1, V): the tokens that keep a text whole characters, before and after each of these."""
+    limits = accumulate(tokens, Limit.after, initial=Limit(run, room, may_end=False))
+    return torch.stack([limit.mask for limit in limits])
 
 
 def same_weights(a, b):

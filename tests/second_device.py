@@ -75,8 +75,6 @@ class Kernels(TorchDispatchMode):
             self.waits += [name for i in args[1] if i is not None and i.dtype == torch.bool]
         if name != "copy_" and any(x.dim() and not isinstance(x, Remote) for x in tensors * remote):
             raise RuntimeError(f"{name}: expected all tensors to be on the same device")
-        if kwargs.get("generator") is not None and not isinstance(kwargs["generator"], Generator):
-            raise RuntimeError(f"{name}: a CPU's generator cannot fill a tensor on another device")
         if name in WAITING or not there:
             self.waits.append(name)
         if there and any(x.dim() and not isinstance(x, Remote) for x in tensors):
@@ -111,6 +109,9 @@ class SecondDevice(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         """Tensors from lists are made below the dispatcher, so they are made here instead."""
         kwargs = kwargs or {}
+        there = kwargs.get("device") == DEVICE or any(isinstance(x, Remote) for x in args)
+        if there and not isinstance(kwargs.get("generator"), (Generator, type(None))):
+            raise RuntimeError("a CPU's generator cannot fill a tensor on another device")
         if function is torch.tensor and kwargs.get("device"):
             return function(*args, **kwargs | {"device": None}).to(kwargs["device"])
         if function is torch.Tensor.new_tensor:

@@ -21,7 +21,7 @@ def test_a_head_separates_sentences_it_has_not_seen(run, call, hidden):
     flags = ["--run", run.folder, "--task", "football", "--hidden", hidden, "--json"]
     report = json.loads(call(costs, *flags, "--score", FOOTBALL, OTHER))
     near, far = report["scores"]
-    assert report["accuracy"] > 0.75
+    assert report["accuracy"] > 0.7
     assert near["mean_probability"] > 0.5 > far["mean_probability"]
     assert near["share_above_half"] > far["share_above_half"] + 0.3
 

@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 import pytest
 import torch
-from conftest import TINY_FIT, TOY, save_random, save_tokenizer
+from conftest import TINY_FIT, TOY, allowed_along, save_random, save_tokenizer
 from second_device import DEVICE, SecondDevice
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
@@ -66,10 +66,11 @@ def steers_in_every_mode(run):
         texts = generate(planner, PROMPTS, 9, ban="q", require="a", ignore_eos=True, heal=False)
         assert [len(text.token_ids) for text in texts] == [9, 9]
         for text in texts:
-            assert re.search(r"\ba\b", text.text, re.I) and "q" not in text.text
+            assert re.search(r"\ba\b", text.text, re.I | re.ASCII) and "q" not in text.text
             tokens = torch.tensor([run.encode(text.prompt) + text.token_ids], device=run.device)
             logits = run.model.logits(run.model.encoder(tokens))[0, -10:-1].cpu()
-            log_p = logits.index_fill(1, torch.tensor(run.tokenizer.ends), -1e9).log_softmax(-1)
+            allowed = allowed_along(run, text.token_ids[:-1], 9).cpu()
+            log_p = logits.where(allowed, -1e9).log_softmax(-1)
             expected = -0.1 * log_p[range(9), text.token_ids].mean().item()
             assert text.energy["implausibility"] == pytest.approx(expected, rel=0.01)
 

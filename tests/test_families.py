@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TINY_FIT, save_random, save_tokenizer, trained
+from conftest import ROOT, TINY_FIT, allowed_along, save_random, save_tokenizer, trained
 
 import plan
 from console import InputError
@@ -18,6 +18,7 @@ from nanorudder import Cost, Planner, generate, learned, logits_processor, open_
 from nanorudder.limits.spelling import Spelled
 from nanorudder.models.adapter import Adapter
 from nanorudder.models.tokenizer import PretrainedTokenizer
+from nanorudder.writing import hint
 from plan import MODES
 
 transformers = pytest.importorskip("transformers")
@@ -45,13 +46,21 @@ def test_each_family_gives_transformers_greedy_tokens_and_works_in_every_mode(fa
     for text in generate(Planner(run, temperature=0), PROMPTS, 10, heal=False, ignore_eos=True):
         prompt = torch.tensor([run.encode(text.prompt)])
         options = {"min_new_tokens": 10, "max_new_tokens": 10, "do_sample": False}
+
+        def allowed(_, row, prompt=prompt):
+            return (
+                allowed_along(run, row[prompt.size(1) :].tolist(), 10)[-1].nonzero()[:, 0].tolist()
+            )
+
+        options["prefix_allowed_tokens_fn"] = allowed
         expected = reference.generate(prompt, attention_mask=prompt**0, **options)
         assert text.token_ids == expected[0, -10:].tolist()
     for settings in [*({"mode": mode} for mode in MODES), {"drafts": 1}]:
         planner = Planner(run, [learned(run, "music")], **settings)
         text, _ = generate(planner, PROMPTS[::-1], 9, heal=False, ignore_eos=True)
         tokens = torch.tensor([run.encode(text.prompt) + text.token_ids])
-        log_p = reference(tokens).logits[0, -10:-1].index_fill(1, torch.tensor(0), -1e9)
+        allowed = allowed_along(run, text.token_ids[:-1], 9)
+        log_p = reference(tokens).logits[0, -10:-1].where(allowed, -1e9)
         surprise = -log_p.log_softmax(-1)[range(9), text.token_ids].mean().item()
         assert text.energy["implausibility"] == pytest.approx(0.1 * surprise, abs=1e-4)
 
@@ -63,18 +72,19 @@ def test_the_proposal_reads_the_examples_before_the_prompt_and_the_energy_does_n
     task = learned(run, "music")
 
     def watch(progress):
-        drafts = progress.step.before
+        drafts = progress.drafts
+        readings = drafts.log_p, drafts.log_p + drafts.bonus / hint.HINT
         for row, tokens in enumerate(drafts.tokens):
             starts = ("We", " ".join([*task.examples, "We"]))
-            for start, found in zip(starts, drafts.readings, strict=True):
-                logits = reference(torch.tensor([run.encode(start) + tokens])).logits
-                differences = found[row, 1:] - logits[0, -1, 1:]  # token 0 is the barred end
+            for start, found in zip(starts, readings, strict=True):
+                logits = reference(torch.tensor([run.encode(start) + tokens[:-1]])).logits
+                differences = (found[row] - logits[0, -1])[drafts.allowed[row]]
                 checked.append(differences.std().item())
 
     options = {"heal": False, "ignore_eos": True}
     [text] = generate(Planner(run, [task], drafts=3), "We", 10, watch=watch, **options)
     assert len(checked) == 10 * 3 * 2 and max(checked) < 1e-4
-    monkeypatch.setattr(plan, "HINT", 0)
+    monkeypatch.setattr(hint, "HINT", 0)
     assert generate(Planner(run, [task], drafts=3), "We", 10, **options)[0].text != text.text
 
 
@@ -155,12 +165,13 @@ def test_a_chat_model_without_chat_gets_a_hint(monkeypatch, capsys):
 def test_byte_fallback_streams_without_duplicates_and_meets_requirements():
     save_chat_model()
     tokenizer, written, seen = PretrainedTokenizer(Path("model")), " a 日本語😀é t", []
-    text = Spelled(plan.Length(torch.ones(400).bool(), [0], 99), tokenizer, "x")
+    run = trained(*TINY_FIT)
+    text = Spelled(plan.Limit(run, 99), tokenizer, "x")
     for token in tokenizer.encode("x" + written)[2:]:
         text = text.after(token)
         seen.append(text.settled)
     assert seen[-1] == written and all(written.startswith(part) for part in seen)
-    planner, asked = Planner(trained(*TINY_FIT)), {"require": "日本", "end_with": "é!"}
+    planner, asked = Planner(run), {"require": "日本", "end_with": "é!"}
     [text] = generate(planner, "a", 40, **asked)
     assert "".join(stream(planner, "a", 40, **asked)) == text.text and text.satisfied
 

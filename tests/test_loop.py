@@ -262,6 +262,7 @@ def test_a_text_leads_up_to_a_required_word_by_the_predictor():
 def test_a_steered_text_keeps_to_its_prompts_subject_without_copying_it(monkeypatch):
     run = replace(planted({".kmn": {"k": 0.4, "n": 0.6}}), origin={"name": "pretrained"})
     planner, prompt = Planner(run, [state_is("z")], temperature=0, discount=0), " k" * 9 + "."
+    monkeypatch.setattr(terms, "SUBJECT", 0.15)  # here one token turns the whole state round
     assert text(planner, 3, prompt) == " k k n"
     assert "subject" not in generate(planner, " k", 1)[0].energy  # too short to have one
     monkeypatch.setattr(terms, "SUBJECT", 0)

@@ -12,6 +12,7 @@ from planted import evenly, planted, state_is, token
 
 import disk
 import nce_train
+import plan
 from disk import DATA
 from nanorudder import Planner, generate
 from nanorudder.bench.partition import joint_perplexity, log_z_bounds
@@ -127,10 +128,12 @@ def test_the_residual_is_a_term_that_lowers_its_energy_of_what_is_written(
         read = [nce_train.text_features(run, x, x.size(1) - 32, residual.lexicon) for x in rows]
         return texts, torch.cat([energy(residual.parameters, features) for features, _ in read])
 
-    (texts, judged), (plain, unjudged) = energies(gamma=1), energies(gamma=1, residual="none")
+    # Beside -log p it is a small correction, which would take hundreds of texts to show.
+    alone = {"gamma": 1, "terms": [plan.task]}
+    (texts, judged), (plain, unjudged) = energies(**alone), energies(**alone, residual="none")
     terms = torch.tensor([text.energy["residual"] for text in texts])
     torch.testing.assert_close(terms, judged / CONTINUATION, atol=1e-3, rtol=0)
-    assert judged.mean() < unjudged.mean() - 0.1 and plain[0].energy["residual"] == 0
+    assert judged.mean() < unjudged.mean() - 0.5 and plain[0].energy["residual"] == 0
     assert capsys.readouterr().err.count("using the residual energy") == 2  # the test's own too
 
 

@@ -11,7 +11,6 @@ import torch
 from conftest import TINY_FIT, save_random, save_tokenizer, script, trained
 
 import plan
-import runs
 import train
 from console import InputError
 from costs import learned
@@ -111,7 +110,7 @@ def test_a_local_model_is_fitted_once_and_its_encoder_is_left_alone(monkeypatch,
     [text] = generate(Planner(run, [learned(run, "football")]), ["We"], 4, ignore_eos=True)
     assert len(text.token_ids) == 4
     for hardware, dtype in ((True, torch.bfloat16), (False, torch.float32)):
-        monkeypatch.setattr(runs, "has_bfloat16", lambda device, has=hardware: has)
+        monkeypatch.setattr("console.has_bfloat16", lambda device, has=hardware: has)
         assert open_run(model="model").model.encoder.embedding.dtype == dtype
     monkeypatch.setattr("nanorudder.bench.speed.TOKENS", 4)
     printed = call(bench, "--model", "model", "--most", 2, "speed")

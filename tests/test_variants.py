@@ -147,16 +147,22 @@ def test_a_part_that_would_do_nothing_is_refused(refusal, flags):
 
 
 def test_the_memory_reads_the_whole_text_and_zeta_is_drawn_anew_for_each_token(full, monkeypatch):
-    read, added_action = [], full.model.added_action
-    monkeypatch.setattr(full.model, "added_action", lambda t: read.append(t[0]) or added_action(t))
+    read, imagine_after = [], full.model.imagine_after
+
+    def watched(texts, *rest):
+        read.append(texts[0])
+        return imagine_after(texts, *rest)
+
+    monkeypatch.setattr(full.model, "imagine_after", watched)
     planner = Planner(full, [learned(full, "football")], drafts=1, real=False)
     [text] = generate(planner, "We went", 40, ignore_eos=True, heal=False)
     assert read[-1] == full.encode("We went") + text.token_ids[:-1]  # more than the context holds
+    z, tokens = full.ordinary[0].expand(3, 1, -1), torch.full((3, 1), 7)
     for absent in ("zeta", "memory"):
         with monkeypatch.context() as patch:
             patch.setitem(full.model._modules, absent, None)
-            a, b, again = added_action([[300, 5], [400, 5], [300, 5]])
-        assert torch.allclose(a, again) and not torch.allclose(a, b, atol=1e-3)
+            a, b, again = imagine_after([[300, 5], [400, 5], [300, 5]], z, tokens)
+        assert torch.allclose(a, again, atol=1e-6) and not torch.allclose(a, b, atol=1e-4)
 
 
 def test_the_rudder_moves_states_towards_the_task_and_leaves_the_run_as_it_was(full, task):
