@@ -269,6 +269,19 @@ def test_a_steered_text_keeps_to_its_prompts_subject_without_copying_it(monkeypa
     assert text(planner, 2, prompt) == " n n"
 
 
+def test_beside_its_hint_a_task_pulls_as_hard_but_is_met_sooner():
+    run = replace(planted({"a": {"b": 1}}), origin={"name": "pretrained"})
+
+    def lack(closeness, **settings):
+        task = Cost("b", lambda z: closeness * z[..., token("b")], examples=[" a"])
+        [found] = generate(Planner(run, [task], discount=0, **settings), " a", 1, heal=False)
+        return found.energy["task"]
+
+    assert lack(0.3) == 0 < lack(0.3, proposal="free")
+    steps = [lack(0, proposal=name) - lack(0.1, proposal=name) for name in ("hint", "free")]
+    assert steps == pytest.approx([0.1 / 0.65] * 2, abs=1e-3)
+
+
 def test_the_way_round_a_ban_turns_off_before_the_phrase_that_led_to_it():
     table = {
         "a": {"b": 0.95, "e": 0.05},

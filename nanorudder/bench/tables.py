@@ -32,6 +32,12 @@ def sense(setting: Setting) -> Table:
     return Table("on topic", topic_cases(setting), BASICS, 40, ("copies",), blind=True)
 
 
+def modes(setting: Setting) -> Table:
+    """The topics of `sense`, by the modes that keep one draft."""
+    methods: dict[str, Method] = {mode: {"mode": mode} for mode in ("gradient", "mpc")}
+    return Table("on topic", topic_cases(setting), methods, 40)
+
+
 def styles(setting: Setting) -> Table:
     """Styles and tones, after sentences with a subject of their own. Only readers can judge."""
     names = {row["name"]: row["attribute"] for row in rows_of("styles/names.tsv")}
@@ -94,8 +100,10 @@ def phrases(setting: Setting) -> Table:
 def ablations(setting: Setting) -> Table:
     """The search for a task, with each of its tuned numbers changed in turn. Use --tune."""
     changes: Method = {"gamma": 0.3, "caution": 0, "drafts": 1, "candidates": 1}
-    changes |= {"plan.BLOCK": 99, "discount": 0, "plan.ECHO": 0, "plan.HINT": 0}
+    changes |= {"plan.BLOCK": 99, "discount": 0, "min_p": 0, "plan.ECHO": 0}
     changes |= {"target": 1, "costs.DREAMS": 0}
+    if setting.run.pretrained:
+        changes |= {"proposal": "free", "nanorudder.writing.hint.SHARE": 1}
     methods: dict[str, Method] = {"energy": {}}
     for name, value in changes.items():
         methods[f"{name} = {value}"] = {name: value, "real": False}
@@ -110,5 +118,5 @@ def residual(setting: Setting) -> Table:
 
 TABLES = {
     table.__name__: table
-    for table in (sense, styles, long, digits, avoid, phrases, ablations, residual)
+    for table in (sense, modes, styles, long, digits, avoid, phrases, ablations, residual)
 }

@@ -6,15 +6,18 @@ proposal therefore moves from p towards that second reading. This is classifier-
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 
 from torch import Tensor
 
+from costs import Cost
 from plan import GAMMA, Planner, Settings
 from runs import Run
 from wm import Prefixes, WorldModel
 
 HINT = 0.7  # how far the proposal moves: more is on topic more often, but refers to the examples
+SHARE = 0.4  # of its target that a hinted task asks for: more gives the topic, but less sense
 FADE_IN = 10  # tokens of an answer over which the hint grows, so that the facts come first
 HINTED_PROMPT = 32  # tokens of the prompt that follow the hint; from further away it does nothing
 
@@ -28,6 +31,17 @@ def hint_for(planner: Planner, settings: Settings) -> str:
     examples = " ".join(line for turn in turns for line in turn if line)
     room = min(256, run.model.config.context // 8)
     return run.tokenizer.decode(run.tokenizer.encode(examples)[:room])
+
+
+def eased(task: Cost) -> Cost:
+    """A task beside its hint. It pulls as hard as before, but lets go sooner.
+
+    The hint alone nearly reaches a topic, and to pull on from there makes a text a list of the
+    topic's words. A style is further off, so there the task still has work to do.
+    """
+    if not task.examples:
+        return task
+    return replace(task, target=SHARE * task.target, weight=SHARE * task.weight)
 
 
 def after_hint(run: Run, hint: str, text: str) -> list[int]:

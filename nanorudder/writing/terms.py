@@ -27,6 +27,7 @@ from nanorudder.limits.bans import Ban
 from nanorudder.limits.layer import find
 from nanorudder.limits.words import ends_sentence
 from nanorudder.speed.speculation import shortlist
+from nanorudder.writing.hint import eased, hint_for
 from nanorudder.writing.planner import Cost, Planner
 from nanorudder.writing.requests import Request
 from plan import Drafts, Settings, Term
@@ -218,7 +219,12 @@ def with_terms(
             aims.append(lead_up)
         if any(request.requires or request.grammar for request in requests):
             draft_terms.append(owed)
-    floored = planner.floored + aims
+    tasks = [*map(eased, planner.tasks)] if hint_for(planner, settings) else planner.tasks
     return replace(
-        planner, terms=terms + aims, draft_terms=draft_terms, floored=floored, proposal=proposal
+        planner,
+        tasks=tasks,
+        terms=terms + aims,
+        draft_terms=draft_terms,
+        floored=planner.floored + aims,
+        proposal=proposal,
     )
