@@ -208,6 +208,16 @@ def parse_plain(parser: Parser, argv: list[str] | None = None) -> argparse.Names
     return parser.parse(argv)
 
 
+def weighted(name: str) -> tuple[str, float]:
+    """Split "music:2" into a name and a weight, unless a file has that whole name."""
+    stem, _, suffix = name.rpartition(":")
+    try:
+        weight = float(suffix)
+    except ValueError:
+        return name, 1.0
+    return (stem, checked("weight", weight)) if stem and not os.path.isfile(name) else (name, 1.0)
+
+
 def name_unused(args: argparse.Namespace, names: Iterable[str], why: str) -> None:
     if unused := sorted(args.given & set(names)):
         flags = ", ".join("--" + name.replace("_", "-") for name in unused)
@@ -258,6 +268,24 @@ def check_memory(needed: float, what: str, device: str) -> None:
     if needed > there:
         sizes = f"about {needed / 1e9:,.0f} GB, and {device} has {there / 1e9:.0f}"
         raise InputError(f"{what} is too large for memory: it needs {sizes}")
+
+
+def sent_to(x: torch.Tensor, device: str | torch.device) -> torch.Tensor:
+    """As in nanoGPT, a copy from pinned memory lets the CPU go on while the GPU is busy."""
+    if torch.device(device).type == "cuda":
+        return x.pin_memory().to(device, non_blocking=True)
+    return x.to(device)
+
+
+@contextmanager
+def tf32() -> Iterator[None]:
+    """As in nanoGPT, let a GPU multiply float32 matrices in the faster TF32 format."""
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 @contextmanager

@@ -2,10 +2,10 @@
 
 Three sentences give too few states to learn from, so the model first samples continuations of them,
 called dreams, whose states count as examples too. The negative examples are the states of ordinary
-text, and those of any counter-examples. Then two small classifiers, called heads, are fitted:
+text, and those of any counter-examples. From those it gets two scores, called heads:
 
-    the state head    closeness(z) = 0 on ordinary text, and 1 on the examples
-    the action head   the same for each token of the vocabulary, whatever the state
+    the state head    closeness(z): 0 on the negative examples, and 1 on the examples
+    the action head   a table with a closeness for each token, high for the examples' keywords
 
 The state head is a linear probe (Alain and Bengio, 2016), fitted by linear discriminant analysis.
 A hinge turns it into a cost, in the sense of LeCun's "A Path Towards Autonomous Machine
@@ -13,6 +13,8 @@ Intelligence" (2022):
 
     task(z)      = max(0, 1 - closeness / target)                 zero once it is close enough
     guardrail(z) = max(0, closeness - margin) / (1 - margin)      zero while it is far enough
+
+A `run` is a trained model with its tokenizer. `Run`, at the top of runs.py, lists what it has.
 
     python costs.py --task football --score "The keeper saved the shot." "Prices rose again."
 """
@@ -42,13 +44,13 @@ from wm import Critic, Head, fit_transition, sample, whitener
 
 TARGET = 0.65  # the closeness at which a task is met; higher is more on topic, but less fluent
 MARGIN = 0.4  # ordinary text scatters around zero, so without a margin a guardrail would steer it
-OWN = 0.3  # from this closeness, a token counts as one of the examples' own, as " goal" in football
+KEYWORD = 0.3  # from this closeness a token counts as a keyword, as " goal" does for football
 RARE = 3e-4  # a token that is more frequent than this is mostly a function word, such as " who"
-SURE = 0.8  # the closeness that a frequent token needs, since forbidding one would hurt fluency
+SURE = 0.8  # a frequent token is a keyword only above this, since text reads badly without it
 DREAMS = 30  # sampled continuations, shared between the examples and the counter-examples
 DREAM_TOKENS = 32  # the length of each
 DREAM_PROMPT_TOKENS = 96  # the most tokens of the examples that a dream continues
-FAVOURITES = 0.002  # `token_gains` is scaled so that this top share of the vocabulary averages 1
+FAVOURITES = 0.002  # the top share of the vocabulary, of at least 20 tokens: see `token_gains`
 PAIRED = 0.4  # two sentences are a minimal pair if about this share of their words is the same
 Closeness = Callable[[Tensor], Tensor]  # states (..., C) to (...), differentiable
 Text = tuple[Tensor, Tensor]  # tokens (T,), and the state z (T, C) after each
@@ -63,32 +65,84 @@ class Cost:
     actions: Tensor | None = None  # (V,) the action head: the closeness of each token
     target: float = TARGET
     margin: float = MARGIN
-    narrow: Closeness | None = None  # the state head for a guardrail, if that differs: see `fit`
+    narrow: Closeness | None = None  # a guardrail's state head, if it forbids only a few tokens
     weight: float = 1.0
     examples: Sequence[str] = ()  # the sentences that it was learned from
 
     def task(self, z: Tensor) -> Tensor:
-        """1 on ordinary text, falling to zero at the target."""
+        """1 at a closeness of zero, falling to 0 at the target."""
         return (1 - self.closeness(z) / self.target).clamp(min=0)
 
     def guardrail(self, z: Tensor) -> Tensor:
         """Zero on ordinary text, rising to 1 at the forbidden examples."""
         return (self.closeness(z) - self.margin).clamp(min=0) / (1 - self.margin)
 
-    def own(self, tokens: Tensor) -> Tensor:
-        """How far each token is one of the examples' own, from 0 to 1."""
+    def keyword(self, tokens: Tensor) -> Tensor:
+        """From 0 to 1, how surely each token is one of the examples' keywords."""
         if self.actions is None:
             return torch.zeros_like(tokens, dtype=torch.float32)
-        return ownership(self.actions[tokens])
+        return keyword_score(self.actions[tokens])
 
 
-def ownership(closeness: Tensor) -> Tensor:
+def keyword_score(closeness: Tensor) -> Tensor:
     """0 for an ordinary token, rising to 1. The cap makes all of the closest tokens equal."""
-    return ((closeness - OWN) / (1 - OWN)).clamp(0, 1)
+    return ((closeness - KEYWORD) / (1 - KEYWORD)).clamp(0, 1)
+
+
+# ---------------------------------------------------------------------------------------------
+# From sentences to a cost.
+
+
+def gather_states(run: Run, sentences: list[str], dreams: int, seed: int) -> list[Text]:
+    """The tokens and states of each sentence, and then of each dream."""
+    texts = [
+        (torch.tensor(run.tokenizer.encode(s), device=run.device), run.read(s)) for s in sentences
+    ]
+    if dreams and sentences:
+        # The dreams continue the sentences in different orders, so that no one sentence dominates.
+        turns = [i % min(len(sentences), 6) for i in range(dreams)]
+        prompts = [run.tokenizer.encode(" ".join(sentences[i:] + sentences[:i])) for i in turns]
+        prefixes = run.prefixes(run.model, [run.frame + p[:DREAM_PROMPT_TOKENS] for p in prompts])
+        texts += zip(*sample(prefixes, DREAM_TOKENS, seed, 0.9, run.tokenizer.ends), strict=True)
+    return [(tokens, run.model.state(h)) for tokens, h in texts]
+
+
+def fit_discriminant(head: Head, examples: Tensor, negatives: list[Tensor]) -> None:
+    """Linear discriminant analysis, on whitened states, where it is a difference of two means.
+
+    The direction is scaled so that the head's logit is the log-odds of two Gaussians.
+    """
+    other = torch.stack([z.mean(0) for z in negatives]).mean(0)
+    direction = examples.mean(0) - other
+    near = (examples @ direction).std(correction=0)
+    far = torch.stack([(z @ direction).std(correction=0) for z in negatives]).mean()
+    weight = direction * direction.square().sum() / ((near**2 + far**2) / 2).clamp(min=1e-12)
+    # The boundary is as many standard deviations from one side as from the other.
+    bias = -weight @ (other + direction * far / (near + far).clamp(min=1e-12))
+    head.net[0].load_state_dict({"weight": weight[None], "bias": bias[None]})
+
+
+def fit_state_head(run: Run, examples: Tensor, negatives: list[Tensor], hidden: int) -> Head:
+    """From the examples' states (N, C), and groups of negative states that count equally."""
+    head = Head(examples.size(1), hidden).to(run.device)
+    examples = examples @ run.whitening
+    negatives = [z @ run.whitening for z in negatives]
+    if hidden:
+        fit_network(head, examples, negatives)
+    else:
+        fit_discriminant(head, examples, negatives)
+    head.requires_grad_(False)
+    head.low = torch.stack([head.logit(z).mean() for z in negatives]).max()
+    head.high = head.logit(examples).mean().clamp(min=head.low + 1e-3)
+    head.net[0].get_parameter("weight").data @= run.whitening  # so that it can read z unwhitened
+    return head
 
 
 def token_gains(run: Run, move: Tensor) -> Tensor:
-    """What a move of z (..., C) adds to each logit (..., V): 0 on average, and 1 at the top."""
+    """How much each token's logit (..., V) rises when a `move` (..., C) is added to the state.
+
+    gain = (rise - its mean in ordinary text) / the mean of that over the tokens that rise most
+    """
     token_head = run.model.encoder.token_head
     change = F.linear((move @ run.model.state.inverse).to(token_head.dtype), token_head).float()
     change = change - (change @ run.frequency)[..., None]
@@ -97,8 +151,46 @@ def token_gains(run: Run, move: Tensor) -> Tensor:
     return change / favourites.mean(-1, keepdim=True).clamp(min=1e-12)
 
 
-# ---------------------------------------------------------------------------------------------
-# From sentences to a cost.
+def fit_action_head(run: Run, move: Tensor) -> Tensor:
+    """Each token's closeness (V,), from the examples' mean state minus the negatives'.
+
+    A token is close if its logit rises when that `move` is added to a state.
+    """
+    gains = token_gains(run, move)
+    is_rare = (run.frequency < RARE) & ~run.ends
+    return gains * (is_rare | (gains > SURE))
+
+
+def fit(
+    run: Run, examples: list[str], counters: list[str], hidden: int, dreams: int, seed: int
+) -> dict[str, Any]:
+    """All the heads of some sentences, as they are saved."""
+    dreams //= 2 if counters else 1
+    dreamed = gather_states(run, examples, dreams, seed)
+    groups = [[z for _, z in dreamed], list(run.ordinary.chunk(64))]
+    if counters:
+        groups.append([z for _, z in gather_states(run, counters, dreams, seed)])
+    positives, *negatives = [torch.cat(group) for group in groups]
+
+    other = torch.stack([z.mean(0) for z in negatives]).mean(0)
+    actions = fit_action_head(run, positives.mean(0) - other)
+    with console.seeded(seed):
+        head = narrow = fit_state_head(run, positives, negatives, hidden)
+        if paired(examples, counters):  # see `action_head_from_pairs`
+            actions = action_head_from_pairs(run, examples, counters)
+            after_keywords = torch.cat([z[actions[tokens] > KEYWORD] for tokens, z in dreamed])
+            if len(after_keywords):
+                narrow = fit_state_head(run, after_keywords, negatives, hidden)
+        held_out = accuracy(run, groups, hidden)
+    return {
+        "weights": head.state_dict(),
+        "narrow": narrow.state_dict(),
+        "hidden": hidden,
+        "actions": actions,
+        "accuracy": held_out,
+        "run": run.identity,
+        "examples": examples,
+    }
 
 
 @torch.inference_mode(False)  # some modes take gradients, even if the caller takes none
@@ -128,74 +220,20 @@ def learned(
     )
 
 
-@torch.inference_mode(False)
-def heading(run: Run, sentence: str, weight: float = 1.0) -> Cost:
-    """A task with no classifier: the cosine to the mean state of one sentence and its dreams."""
-    text = tidy(sentence).strip()
-    if not text:
-        raise InputError("--heading is empty")
-    # A model's first state is unlike all others, so the sentence is read after a full stop.
-    own, *dreams = (z[1:] for _, z in gather_states(run, [f". {text}"], DREAMS // 3, 0))
-    states = torch.cat((own, *dreams))
-    centre = run.model.state.z_mean
-    goal = (own.mean(0) + states.mean(0)) / 2 - centre
-
-    def cosine(z: Tensor) -> Tensor:
-        return F.cosine_similarity((z - centre) @ run.whitening, goal @ run.whitening, dim=-1)
-
-    scale = (cosine(own).mean() + cosine(states).mean()) / 2
-    actions = token_gains(run, goal)
-    return Cost(sentence, lambda z: cosine(z) / scale, actions, 1, weight=weight, examples=[text])
-
-
 # ---------------------------------------------------------------------------------------------
-# Fitting.
+# Variations: a head with a hidden layer, minimal pairs, and a task from a single sentence.
 
 
-def gather_states(run: Run, sentences: list[str], dreams: int, seed: int) -> list[Text]:
-    """The tokens and states of each sentence, and then of each dream."""
-    texts = [
-        (torch.tensor(run.tokenizer.encode(s), device=run.device), run.read(s)) for s in sentences
-    ]
-    if dreams and sentences:
-        # The dreams continue the sentences in different orders, so that no one sentence dominates.
-        turns = [i % min(len(sentences), 6) for i in range(dreams)]
-        prompts = [run.tokenizer.encode(" ".join(sentences[i:] + sentences[:i])) for i in turns]
-        prefixes = run.prefixes(run.model, [run.frame + p[:DREAM_PROMPT_TOKENS] for p in prompts])
-        texts += zip(*sample(prefixes, DREAM_TOKENS, seed, 0.9, run.tokenizer.ends), strict=True)
-    return [(tokens, run.model.state(h)) for tokens, h in texts]
-
-
-def fit_state_head(run: Run, examples: Tensor, negatives: list[Tensor], hidden: int) -> Head:
-    """From the examples' states (N, C), and groups of negative states that count equally."""
-    head = Head(examples.size(1), hidden).to(run.device)
-    examples = examples @ run.whitening
-    negatives = [z @ run.whitening for z in negatives]
-    if hidden:  # a small network, trained by logistic regression
-        optimizer = torch.optim.AdamW(head.parameters(), lr=3e-3, weight_decay=1.0)
-        for _ in range(150):
-            drawn = torch.stack([z[torch.randint(len(z), (256,))] for z in (examples, *negatives)])
-            # Noise on the inputs keeps the network from memorising its few examples.
-            logits = head.logit(drawn + torch.randn(drawn.shape).to(drawn))
-            optimizer.zero_grad()
-            (F.softplus(-logits[0]).mean() + F.softplus(logits[1:]).mean()).backward()
-            optimizer.step()
-    else:
-        # Linear discriminant analysis. On whitened states, the best direction is the difference of
-        # the two means. It is scaled so that the logit is the log-odds of two Gaussians.
-        other = torch.stack([z.mean(0) for z in negatives]).mean(0)
-        direction = examples.mean(0) - other
-        near = (examples @ direction).std(correction=0)
-        far = torch.stack([(z @ direction).std(correction=0) for z in negatives]).mean()
-        weight = direction * direction.square().sum() / ((near**2 + far**2) / 2).clamp(min=1e-12)
-        # The boundary is as many standard deviations from one side as from the other.
-        bias = -weight @ (other + direction * far / (near + far).clamp(min=1e-12))
-        head.net[0].load_state_dict({"weight": weight[None], "bias": bias[None]})
-    head.requires_grad_(False)
-    head.low = torch.stack([head.logit(z).mean() for z in negatives]).max()
-    head.high = head.logit(examples).mean().clamp(min=head.low + 1e-3)
-    head.net[0].get_parameter("weight").data @= run.whitening  # so that it can read z unwhitened
-    return head
+def fit_network(head: Head, examples: Tensor, negatives: list[Tensor]) -> None:
+    """For a head with a hidden layer: logistic regression, by gradient descent."""
+    optimizer = torch.optim.AdamW(head.parameters(), lr=3e-3, weight_decay=1.0)
+    for _ in range(150):
+        drawn = torch.stack([z[torch.randint(len(z), (256,))] for z in (examples, *negatives)])
+        # Noise on the inputs keeps the network from memorising its few examples.
+        logits = head.logit(drawn + torch.randn(drawn.shape).to(drawn))
+        optimizer.zero_grad()
+        (F.softplus(-logits[0]).mean() + F.softplus(logits[1:]).mean()).backward()
+        optimizer.step()
 
 
 def paired(examples: list[str], counters: list[str]) -> bool:
@@ -205,6 +243,23 @@ def paired(examples: list[str], counters: list[str]) -> bool:
         for counter in counters[:20]
     ]
     return sum(likeness) > PAIRED * len(likeness)
+
+
+def action_head_from_pairs(run: Run, examples: list[str], counters: list[str]) -> Tensor:
+    """Minimal pairs, such as "It cost 42" and "It cost little", name the keywords exactly.
+
+    They are the tokens that only the examples have, and a token is close if it is like those. A
+    guardrail then gets a narrow state head too, which is fitted only on the states right after a
+    keyword. So it forbids digits, and not all talk of prices.
+    """
+
+    def counts(sentences: list[str]) -> Tensor:
+        tokens = [token for text in sentences for token in run.tokenizer.encode(" " + text)]
+        return torch.bincount(torch.tensor(tokens), minlength=len(run.frequency)).to(run.frequency)
+
+    used = counts(examples)
+    other = counts(counters)
+    return token_likeness(run, used * (other == 0), other * (used == 0))
 
 
 def token_likeness(run: Run, own: Tensor, other: Tensor) -> Tensor:
@@ -229,64 +284,24 @@ def token_likeness(run: Run, own: Tensor, other: Tensor) -> Tensor:
     return scores / (own @ scores).clamp(min=1e-12) * own.any()
 
 
-def fit_action_head(run: Run, examples: list[str], counters: list[str], move: Tensor) -> Tensor:
-    """Each token's closeness (V,): what it gains by the `move` from other states to the examples'.
+@torch.inference_mode(False)
+def heading(run: Run, sentence: str, weight: float = 1.0) -> Cost:
+    """A task with no classifier: the cosine to the mean state of one sentence and its dreams."""
+    text = tidy(sentence).strip()
+    if not text:
+        raise InputError("--heading is empty")
+    # A model's first state is unlike all others, so the sentence is read after a full stop.
+    own, *dreams = (z[1:] for _, z in gather_states(run, [f". {text}"], DREAMS // 3, 0))
+    states = torch.cat((own, *dreams))
+    centre = run.model.state.z_mean
+    goal = (own.mean(0) + states.mean(0)) / 2 - centre
 
-    Minimal pairs, such as "It cost 42" and "It cost little", say more exactly which tokens are
-    meant: those that only the examples have. Then the closeness is the likeness to those tokens.
-    """
+    def cosine(z: Tensor) -> Tensor:
+        return F.cosine_similarity((z - centre) @ run.whitening, goal @ run.whitening, dim=-1)
 
-    def counts(sentences: list[str]) -> Tensor:
-        tokens = [token for text in sentences for token in run.tokenizer.encode(" " + text)]
-        return torch.bincount(torch.tensor(tokens), minlength=len(run.frequency)).to(run.frequency)
-
-    if not paired(examples, counters):
-        gains = token_gains(run, move)
-        return gains * ((run.frequency < RARE) & ~run.ends | (gains > SURE))
-    used = counts(examples)
-    other = counts(counters)
-    return token_likeness(run, used * (other == 0), other * (used == 0))
-
-
-def accuracy(run: Run, groups: list[list[Tensor]], hidden: int) -> float:
-    """The balanced accuracy of a head that is fitted on two thirds of each group's texts."""
-    seen = [torch.cat([z for i, z in enumerate(group) if i % 3 != 2]) for group in groups]
-    unseen = [torch.cat(group[2::3] or group) for group in groups]
-    trial = fit_state_head(run, seen[0], seen[1:], hidden)
-    hits, *false_alarms = [(trial.logit(z) > 0).float().mean().item() for z in unseen]
-    return (hits + 1 - max(false_alarms)) / 2
-
-
-def fit(
-    run: Run, examples: list[str], counters: list[str], hidden: int, dreams: int, seed: int
-) -> dict[str, Any]:
-    """All the heads of some sentences, as they are saved."""
-    dreams //= 2 if counters else 1
-    dreamed = gather_states(run, examples, dreams, seed)
-    groups = [[z for _, z in dreamed], list(run.ordinary.chunk(64))]
-    if counters:
-        groups.append([z for _, z in gather_states(run, counters, dreams, seed)])
-    positives, *negatives = [torch.cat(group) for group in groups]
-
-    other = torch.stack([z.mean(0) for z in negatives]).mean(0)
-    actions = fit_action_head(run, examples, counters, positives.mean(0) - other)
-    with console.seeded(seed):
-        head = narrow = fit_state_head(run, positives, negatives, hidden)
-        # With minimal pairs, a guardrail gets a narrow head, fitted only on the states right after
-        # the tokens that are meant. From the rest it would learn the examples' style, not digits.
-        meant = torch.cat([z[actions[tokens] > OWN] for tokens, z in dreamed])
-        if paired(examples, counters) and len(meant):
-            narrow = fit_state_head(run, meant, negatives, hidden)
-        held_out = accuracy(run, groups, hidden)
-    return {
-        "weights": head.state_dict(),
-        "narrow": narrow.state_dict(),
-        "hidden": hidden,
-        "actions": actions,
-        "accuracy": held_out,
-        "run": run.identity,
-        "examples": examples,
-    }
+    scale = (cosine(own).mean() + cosine(states).mean()) / 2
+    actions = token_gains(run, goal)
+    return Cost(sentence, lambda z: cosine(z) / scale, actions, 1, weight=weight, examples=[text])
 
 
 # ---------------------------------------------------------------------------------------------
@@ -350,6 +365,15 @@ def restore(run: Run, weights: dict[str, Tensor], hidden: int) -> Head:
 # Scoring.
 
 
+def accuracy(run: Run, groups: list[list[Tensor]], hidden: int) -> float:
+    """The balanced accuracy of a head that is fitted on two thirds of each group's texts."""
+    seen = [torch.cat([z for i, z in enumerate(group) if i % 3 != 2]) for group in groups]
+    unseen = [torch.cat(group[2::3] or group) for group in groups]
+    trial = fit_state_head(run, seen[0], seen[1:], hidden)
+    hits, *false_alarms = [(trial.logit(z) > 0).float().mean().item() for z in unseen]
+    return (hits + 1 - max(false_alarms)) / 2
+
+
 def probabilities(run: Run, head: Head, text: str) -> Tensor:
     """For each token of a text, the head's probability that it belongs with the examples."""
     if not text:
@@ -402,7 +426,7 @@ def main() -> None:
         head = restore(run, saved["narrow"], saved["hidden"])
     top = [run.pieces[token] for token in saved["actions"].topk(15).indices.tolist()]
     if not args.json:
-        print(f"{saved['path']}: accuracy {saved['accuracy']:.2f} on held-out states")
+        print(f"{saved['path']}: as a task, accuracy {saved['accuracy']:.2f} on held-out states")
         print("top tokens:", *map(repr, top))
     scores = []
     for text in texts:

@@ -9,9 +9,9 @@ the same prefix, the negatives. So it learns what the language model gets wrong,
 stays frozen. This is Deng, Bakhtin, Ott, Szlam and Ranzato's "Residual Energy-Based Models for Text
 Generation" (2020), but with an E that is linear in a few features.
 
-There are two ways to train it. Reduced training needs no language model: it reads positives and
-negatives from a file, and uses only counts of words. The demo's are model-written. Real training
-samples the negatives from a run, and also uses that run's states.
+It is trained twice here. The reduced version is a toy that shows the loss at work: it reads both
+kinds of text from a small model-written file, and its features only count words. The real version
+samples the negatives from a trained model, and also uses that model's states.
 
     python nce_train.py --demo                     # reduced
     python nce_train.py --records my_records.jsonl # reduced, on your own records
@@ -48,6 +48,7 @@ from wm import sample
 FEATURES = ("on_prefix", "variety", "ends_sentence", "repeats", "repeated_pairs", "incoherence")
 SHORT_WORD = 3  # letters; words this short, such as "the", are taken to have no content
 PREFIX, CONTINUATION = 16, 32  # tokens of each example in real training
+SURPRISES = 3  # numbers that follow the state in a token's features: see `token_features`
 LEXICON_CHARACTERS = 5_000_000  # of the corpus are read to collect its words and word pairs
 PENALTIES = (0.003, 0.03, 0.3, 3.0)  # L2 penalties on the state's weights; validation picks one
 
@@ -202,7 +203,7 @@ def phrases(text: str) -> list[list[int]]:
     return [[zlib.crc32(phrase.encode()) for phrase in kind] for kind in (words, pairs)]
 
 
-def evidence(z: Tensor, log_p: Tensor, tokens: Tensor) -> Tensor:
+def token_features(z: Tensor, log_p: Tensor, tokens: Tensor) -> Tensor:
     """What the language model knows of each of some tokens (N,), as (N, C + 3) numbers.
 
     They are the state z (N, C) after the token, its log-probability by log p (N, V), and how much
@@ -215,15 +216,15 @@ def evidence(z: Tensor, log_p: Tensor, tokens: Tensor) -> Tensor:
 
 
 def continuation_features(
-    run: Run, prefix: Tensor, before: Tensor, tokens: Tensor, found: Tensor, lexicon: set[int]
+    run: Run, prefix: Tensor, before: Tensor, tokens: Tensor, per_token: Tensor, lexicon: set[int]
 ) -> Tensor:
-    """Features (F,) of some tokens and their evidence, after a prefix whose states are `before`.
+    """Features (F,) of a continuation, after a prefix whose states are `before`.
 
-    All are means over the continuation, so an energy carries over to other lengths.
+    They are the mean of its tokens' features, and some that are about the text as a whole.
     """
     before = before.mean(0) - run.model.state.z_mean
-    after = found[:, :-3].mean(0) - run.model.state.z_mean
-    doubt = found[:, -3:].mean(0)
+    after = per_token[:, :-SURPRISES].mean(0) - run.model.state.z_mean
+    surprises = per_token[:, -SURPRISES:].mean(0)
     # Whether it keeps to the prefix's subject: by its states, and by rare tokens that it shares.
     seen = torch.isin(tokens, prefix) * -(run.frequency[tokens] + 1e-9).log()
     subject = torch.stack((F.cosine_similarity(before, after, dim=0), after.norm(), seen.mean()))
@@ -231,7 +232,7 @@ def continuation_features(
     # The shares of its words and word pairs that the corpus has. A model may invent a word.
     known = [sum(p in lexicon for p in kind) / max(1, len(kind)) for kind in phrases(text)]
     lexical = after.new_tensor(lexical_features(start, text) + known)
-    return torch.cat((after, doubt, subject, lexical))
+    return torch.cat((after, surprises, subject, lexical))
 
 
 @torch.no_grad()
@@ -244,10 +245,10 @@ def text_features(
     for row, h in zip(tokens, run.model.encoder(tokens), strict=True):
         z = run.model.state(h)
         log_p = run.model.logits(h[prefix - 1 : -1]).log_softmax(-1)
-        found = evidence(z[prefix:], log_p, row[prefix:])
-        parts = (row[:prefix], z[:prefix], row[prefix:], found)
+        per_token = token_features(z[prefix:], log_p, row[prefix:])
+        parts = (row[:prefix], z[:prefix], row[prefix:], per_token)
         rows.append(continuation_features(run, *parts, lexicon))
-        totals.append(found[:, -3].sum())
+        totals.append(per_token[:, -SURPRISES].sum())
     return torch.stack(rows), torch.stack(totals)
 
 
@@ -266,7 +267,8 @@ def split_examples(run: Run, corpus: Path, count: int) -> tuple[set[int], list[T
     if len(documents) < 10:
         raise InputError(f"{corpus} has too few documents to split: 10 files or records are needed")
     random.Random(0).shuffle(documents)
-    splits = []  # four tenths of the documents make the lexicon, and the rest are split 3:1:2
+    # The lexicon takes 4 tenths of the documents. The rest are split 3:1:2, and give windows 7:1:2.
+    splits = []
     for (low, high), tenths in zip(pairwise((4, 7, 8, 10)), (7, 1, 2), strict=True):
         part = documents[len(documents) * low // 10 : len(documents) * high // 10]
         stream = token_stream(part, run.tokenizer)
@@ -290,7 +292,7 @@ def train_real(
     lr: float = 0.1,
     seed: int = 0,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Train on `count` pairs of a positive and a negative. Returns what to save, and a report."""
+    """Uses `count` pairs of a positive and a negative. Returns what to save, and a report."""
     lexicon, splits = split_examples(run, corpus, count)
     data = torch.cat(splits)
     batches = []
@@ -362,17 +364,17 @@ class Residual:
         h = self.run.model.encoder(torch.tensor([prefix], device=self.run.device))[0]
         return self.run.model.state(h)
 
-    def __call__(self, prompt: list[int], text: list[int], found: Tensor) -> Tensor:
-        """E(prompt, text), given the `evidence` (T, C + 3) that was found at each of its tokens.
+    def __call__(self, prompt: list[int], text: list[int], per_token: Tensor) -> Tensor:
+        """E(prompt, text), given the `token_features` (T, C + 3) of each of its tokens.
 
         A long text is judged in pieces as long as training's, and gets their mean.
         """
         prefix = prompt[-PREFIX:]
-        tokens = torch.tensor(prefix + text, device=found.device)
-        z = torch.cat((self.states(tuple(prefix)), found[:, :-3]))
+        tokens = torch.tensor(prefix + text, device=per_token.device)
+        z = torch.cat((self.states(tuple(prefix)), per_token[:, :-SURPRISES]))
         total = z.new_zeros(())
         for first in range(0, len(text), CONTINUATION):
-            piece = found[first : min(first + CONTINUATION, len(text))]
+            piece = per_token[first : min(first + CONTINUATION, len(text))]
             start = len(prefix) + first
             before = slice(max(0, start - PREFIX), start)
             parts = tokens[before], z[before], tokens[start : start + len(piece)], piece

@@ -6,10 +6,11 @@
     guardrail        how near the state and the token are to the forbidden examples
     implausibility   gamma * -log p(token), so a smaller gamma steers harder
     echo             a repetition penalty
-    residual         gamma * nce_train.py's judgement of the whole text, if that is trained
+    residual         gamma * nce_train.py's judgement of the text, for each token, if it is trained
 
-The search is a stochastic beam search, and its beams are called drafts. For each draft it samples a
-few candidates for the next token, and the predictor imagines the state after each. It then takes
+The search writes a few texts side by side, called drafts, as a particle filter does. For each draft
+it samples some candidates for the next token, the predictor imagines the state after each, and it
+takes
 
     the candidate with the least   task + guardrail + echo - gamma * (log q + temperature * noise)
 
@@ -23,7 +24,8 @@ Candidates are drawn by the Gumbel top-k trick (Kool et al., 2019). The `gradien
 PPLM (Dathathri et al., 2020), and `mpc` is random shooting, as in PETS (Chua et al., 2018).
 
 The file has the settings, the drafts, the energy, the loop, five modes, and the command line, in
-that order. `search` is the loop, which corresponds to nanoGPT's `generate`.
+that order. `search` is the loop, which corresponds to nanoGPT's `generate`. A mode is a way to make
+q. The default one, called `energy`, is the search described above.
 
     python plan.py --mode energy --gamma 0.1
     python plan.py --task cooking --guard no-numbers --prompt "Yesterday we"
@@ -31,7 +33,6 @@ that order. `search` is the loop, which corresponds to nanoGPT's `generate`.
 
 import argparse
 import math
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -43,11 +44,10 @@ from torch import Tensor
 import console
 import disk
 import runs
-from bpe import fitting_tokens, spellings
-from console import InputError, checked, say, visible
-from costs import RARE, Cost, check_name, heading, learned, open_critic, ownership, token_gains
-from nce_train import CONTINUATION, Residual, evidence, open_residual
-from runs import Run, per_run
+from console import InputError, say, visible, weighted
+from costs import RARE, Cost, check_name, heading, keyword_score, learned, open_critic, token_gains
+from nce_train import CONTINUATION, Residual, open_residual, token_features
+from runs import Limit, Run, per_run
 from wm import Prefixes, gumbel
 
 # Shapes: B prompts, D drafts of each, R = B * D rows, K candidates for a token, S states after each
@@ -67,9 +67,9 @@ ROUTE = 3  # steps that mpc imagines after the next token, by default
 ROUTES = 128  # routes that mpc imagines for each token; more find a better one, but take longer
 SHORTLIST = 256  # tokens that a route may use; more make routes more realistic, and slower
 # What echo counts as a repeat.
-RECENT = 128  # a phrase that stands in so many of the last tokens
-RECENT_WORDS = 40  # a word that stands in so many; a long text must be free to name its topic again
-STEM = 4  # two words are the same if they share so many first letters
+RECENT = 128  # a phrase is a repeat if it appears within this many of the last tokens
+RECENT_WORDS = 40  # the same for a word; a long text must be free to name its topic again
+STEM = 4  # two words count as the same if this many of their first letters are
 NEVER = -1e9  # the logit of a token that may not come; finite, so that differences are never NaN
 
 
@@ -94,16 +94,16 @@ class Planner:
     horizon: int | None = None  # further steps that are imagined after a candidate
     candidates: int | None = None
     proposal: str = "free"  # the mode whose q gives the energy mode its candidates
-    real: bool | None = None  # whether the encoder reads each candidate, in place of the predictor
-    imagined: bool = True  # whether the predictor is used
-    action: bool = True  # whether costs also judge the token itself, by their action heads
+    real: bool | None = None  # True: the encoder gives each candidate's state, which is slower
+    imagined: bool = True  # False: no predictor at all, so no critic and no horizon either
+    action: bool = True  # False: guardrails judge only states, and not the token itself
     plan_if_entropy: float = 0.0  # plan only where the model is at least so unsure: see `gate`
     caution: float = 0.7  # steered text is sampled at temperature / (1 + caution)
     drafts: int | None = None
     residual: Residual | None = None
     terms: list[Term] = field(default_factory=lambda: list(TERMS))
     draft_terms: list[Term] = field(default_factory=lambda: list(DRAFT_TERMS))
-    # These terms may only choose among likely tokens. Any other term can force an unlikely one.
+    # These terms choose only among likely tokens. Any other can force one: see `plausible`.
     floored: list[Term] = field(default_factory=lambda: [task, implausibility, echo])
 
     def __post_init__(self) -> None:
@@ -144,82 +144,13 @@ class Settings(NamedTuple):
     threshold: float = 0  # the entropy above which `gate` lets a token be planned
 
 
-def steering_settings(planner: Planner) -> Settings:
-    """The settings for steering. Some defaults depend on the other settings."""
-    imagines = planner.imagined and planner.run.imagines
-    horizon = planner.horizon
-    if horizon is None:
-        horizon = ROUTE if planner.mode == "mpc" else 0
-    horizon = horizon if imagines else 0
-    # Steering brings unlikely tokens into play, and a lower temperature makes up for that.
-    cooler = planner.temperature / (1 + planner.caution)
-    if planner.mode != "energy":  # the other modes keep one draft, and draw one candidate
-        return Settings(planner.mode, cooler, 1, 1, False, horizon, planner.plan_if_entropy)
-    drafts = planner.drafts or DRAFTS
-    real = planner.real
-    if real is None:  # encoding each candidate is slow, so it is the default for one draft only
-        real = drafts == 1 or not imagines
-    candidates = planner.candidates or (CANDIDATES // 2 if real else CANDIDATES)
-    candidates = min(candidates, planner.run.model.config.vocab)
-    return Settings("energy", cooler, drafts, candidates, real, horizon, planner.plan_if_entropy)
-
-
-def choose_settings(planner: Planner) -> Settings:
-    """With nothing to steer towards or away from, every mode simply samples from the model."""
-    if planner.mode == "free" or not (planner.has_aim or planner.guards):
-        return Settings("free", planner.temperature)
-    settings = steering_settings(planner)
-    if planner.has_aim:
-        return settings
-    # With only guardrails, sample as the free mode does, and plan only when one of them objects.
-    return settings._replace(temperature=planner.temperature, drafts=1, threshold=math.inf)
-
-
-def warn_of_unused(planner: Planner, settings: Settings) -> None:
-    """Say what was asked for, if the search will never read it."""
-    if planner.mode == "free" and planner.guards:
-        say("warning: not used by --mode free: --guard")
-    if settings.drafts == 1 and (planner.residual or planner.draft_terms != DRAFT_TERMS):
-        what = "the residual energy" if planner.residual else "a term on whole drafts"
-        say(f"warning: not used without a --task, --mode energy and several --drafts: {what}")
-
-
 # ---------------------------------------------------------------------------------------------
 # The drafts: the texts that are being written, which are called beams elsewhere.
 
 
-@dataclass(frozen=True)
-class Limit:
-    """What a text must keep to, whatever its energy: a length, and whole UTF-8 characters."""
-
-    run: Run
-    room: int  # tokens that are left
-    may_end: bool = True  # whether an end token may come
-    begun: bytes = b""  # the first bytes of an unfinished character
-    over: bool = False  # whether an end token has come
-
-    @property
-    def done(self) -> bool:
-        return self.over or self.room <= 0
-
-    @property
-    def mask(self) -> Tensor:
-        """(V,) true for the tokens that may come next."""
-        run = self.run
-        room = min(self.room, 4)  # no character has more bytes
-        vocab = run.model.config.vocab
-        return fitting_tokens(run.tokenizer, self.begun, room, self.may_end, vocab, run.device)
-
-    def after(self, token: int) -> "Limit":
-        spelling = self.begun + spellings(self.run.tokenizer)[token]
-        whole = len(spelling.decode(errors="ignore").encode())
-        over = token in self.run.tokenizer.ends
-        return replace(self, room=self.room - 1, begun=spelling[whole:], over=over)
-
-
 class Prompt(NamedTuple):
     tokens: list[int]
-    limit: Limit
+    limit: Limit  # how long its text may be
     seed: int
 
 
@@ -247,10 +178,8 @@ class Drafts:
         R, C = self.z.shape
         # (R, RECENT) the last tokens of each draft, for echo.
         self.recent = torch.full((R, RECENT), planner.run.tokenizer.eos, device=self.z.device)
-        self.paid = self.z.new_zeros(
-            len(planner.terms), R
-        )  # each term's sum over the tokens so far
-        self.evidence = self.z.new_zeros(R, 0, C + 3)  # (R, T, C + 3) the residual energy's input
+        self.paid = self.z.new_zeros(len(planner.terms), R)  # each term's sum so far
+        self.features = self.z.new_zeros(R, 0, C + 3)  # (R, T, C + 3) the residual energy's input
 
     def read_logits(self) -> None:
         """Work out what the model expects next, among the tokens that the limits allow."""
@@ -276,13 +205,13 @@ class Drafts:
         self.z = self.z[index]
         self.recent = self.recent[index]
         self.paid = self.paid[:, index]
-        self.evidence = self.evidence[index]
+        self.features = self.features[index]
 
 
 # ---------------------------------------------------------------------------------------------
 # The energy. A term takes K tokens for each draft (R, K), and the S states that follow each token
 # (S, R, K, C). S is 1 unless the search looks further ahead. It gives the tokens' costs (R, K),
-# which are 0 at best and about 1 at worst. To add a term, write such a function and list it in
+# where 0 is the best and 1 is a large cost. To add a term, write such a function and list it in
 # TERMS. Some modes pass one state for all K tokens, (S, R, 1, C), so a term should broadcast.
 
 
@@ -300,7 +229,7 @@ def guardrail(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) 
     for cost in planner.guards:
         charge = charge + cost.weight * cost.guardrail(states).amax(0)
         if planner.action:
-            charge = charge + cost.weight * VETO * cost.own(tokens)
+            charge = charge + cost.weight * VETO * cost.keyword(tokens)
     return charge
 
 
@@ -318,41 +247,11 @@ def echo(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Te
     return ECHO * (same_word | same_phrase)
 
 
-@per_run
-def content_words(run: Run) -> Tensor:
-    """(V,) true for a token such as " goal", and false for one such as " the".
-
-    Words that only hold a sentence together are both frequent and short. So a long word, such as
-    " government" in the news, has content even if it is frequent.
-    """
-    letters = run.frequency.new_tensor([max(1, len(piece.strip())) for piece in run.pieces])
-    return (run.frequency < RARE * letters) & ~run.ends
-
-
-@per_run
-def stems(run: Run) -> Tensor:
-    """(V,) a number for each token. Content words such as " Goal" and " goals" share one."""
-    first: dict[str | int, int] = {}
-    numbers = []
-    for token, is_content in enumerate(content_words(run).tolist()):
-        stem = run.pieces[token].strip().lower()[:STEM] if is_content else token
-        numbers.append(first.setdefault(stem, token))
-    return torch.tensor(numbers, device=run.device)
-
-
-def repeats_three(drafts: Drafts, tokens: Tensor, earlier: Tensor) -> Tensor:
-    """Whether a draft's last two tokens, and then each of these, also stand in `earlier` (R, T)."""
-    first = earlier[:, :-2] == drafts.recent[:, -2:-1]
-    second = earlier[:, 1:-1] == drafts.recent[:, -1:]
-    thirds = torch.zeros_like(drafts.log_p).scatter_add(1, earlier[:, 2:], (first & second).float())
-    return thirds.gather(1, tokens) > 0
-
-
 def residual(planner: Planner, drafts: Drafts) -> Tensor:
     """(R,) a term on whole drafts, for pruning. It corrects -log p, so its weight is gamma too."""
     if not (planner.residual and drafts.settings.drafts > 1):
         return drafts.z.new_zeros(len(drafts.z))
-    energies = map(planner.residual, drafts.prompts, drafts.tokens, drafts.evidence)
+    energies = map(planner.residual, drafts.prompts, drafts.tokens, drafts.features)
     return planner.gamma * torch.stack(list(energies)) / CONTINUATION  # so much for each token
 
 
@@ -387,8 +286,85 @@ def draft_energy(planner: Planner, drafts: Drafts) -> Tensor:
     return torch.stack([*(drafts.paid / lengths), *whole])
 
 
+# What echo counts as a repeat.
+
+
+@per_run
+def content_words(run: Run) -> Tensor:
+    """(V,) true for a token such as " goal", and false for one such as " the".
+
+    Words that only hold a sentence together are both frequent and short. So a long word, such as
+    " government" in the news, has content even if it is frequent.
+    """
+    letters = run.frequency.new_tensor([max(1, len(piece.strip())) for piece in run.pieces])
+    return (run.frequency < RARE * letters) & ~run.ends
+
+
+@per_run
+def stems(run: Run) -> Tensor:
+    """(V,) a number for each token. Content words such as " Goal" and " goals" share one."""
+    first: dict[str | int, int] = {}
+    numbers = []
+    for token, is_content in enumerate(content_words(run).tolist()):
+        stem = run.pieces[token].strip().lower()[:STEM] if is_content else token
+        numbers.append(first.setdefault(stem, token))
+    return torch.tensor(numbers, device=run.device)
+
+
+def repeats_three(drafts: Drafts, tokens: Tensor, earlier: Tensor) -> Tensor:
+    """Whether a draft's last two tokens, and then each of these, also stand in `earlier` (R, T)."""
+    first = earlier[:, :-2] == drafts.recent[:, -2:-1]
+    second = earlier[:, 1:-1] == drafts.recent[:, -1:]
+    thirds = torch.zeros_like(drafts.log_p).scatter_add(1, earlier[:, 2:], (first & second).float())
+    return thirds.gather(1, tokens) > 0
+
+
 # ---------------------------------------------------------------------------------------------
-# The loop.
+# The loop, after the steps that it is made of.
+
+
+def futures(planner: Planner, drafts: Drafts, candidates: Tensor) -> Tensor:
+    """The state (R, K, C) after each candidate (R, K). This is where the world model is used."""
+    run = planner.run
+    now = drafts.z[:, None].expand(-1, candidates.size(1), -1)
+    if drafts.settings.real:
+        z = run.model.state(drafts.prefixes.peek(candidates))
+    elif planner.imagined:
+        z = drafts.imagine(now, candidates)
+    else:
+        z = now  # so only the terms on tokens tell the candidates apart
+    # The state after an end token belongs to the next document, so the text keeps the one it has.
+    return z.where(~run.ends[candidates, None], now)
+
+
+def extend(planner: Planner, drafts: Drafts, choices: list[tuple[int, Limit]]) -> None:
+    """Append each draft's token, and add that token's costs. A finished draft stays as it is."""
+    run = planner.run
+    live = [not limit.done for limit in drafts.limits]
+    chosen = [token if live[row] else run.tokenizer.eos for row, (token, _) in enumerate(choices)]
+    drafts.prefixes.append([None if token in run.tokenizer.ends else token for token in chosen])
+    z = run.model.state(drafts.prefixes.h)
+
+    tokens, pays = torch.tensor([chosen, live], device=z.device)  # (R,) each
+    costs = token_energy(planner, drafts, tokens[:, None], z[None, :, None])
+    drafts.paid = drafts.paid + pays * costs[..., 0]
+    drafts.steps += 1
+    if planner.residual:
+        found = token_features(z, drafts.log_p, tokens)
+        drafts.features = torch.cat((drafts.features, found[:, None]), dim=1)
+
+    drafts.z = z
+    drafts.recent = torch.cat((drafts.recent[:, 1:], tokens[:, None]), dim=1)
+    for row, (token, limit) in enumerate(choices):
+        if live[row]:
+            drafts.tokens[row] = [*drafts.tokens[row], token]
+            drafts.limits[row] = limit
+
+
+def better_half(energies: Tensor, D: int) -> list[int]:
+    """The rows that go on: for each prompt, its best drafts, each of them twice."""
+    orders = energies.view(-1, D).argsort(dim=1, stable=True).tolist()
+    return [D * i + order[place // 2] for i, order in enumerate(orders) for place in range(D)]
 
 
 class Step(NamedTuple):
@@ -397,7 +373,7 @@ class Step(NamedTuple):
     planned: list[bool]  # for each row, whether the gate was open
     candidates: Tensor  # (R, K)
     costs: Tensor | None  # (terms, R, K), if there were candidates to choose among
-    ranks: Tensor | None  # (R, K) the totals by which they were compared; the lowest wins
+    totals: Tensor | None  # (R, K) by which the candidates were compared; the lowest wins
     compared: Tensor | None  # (terms, R) the terms of E, if the drafts are about to be pruned
     kept: list[int]  # the rows that go on
 
@@ -421,15 +397,15 @@ def search(planner: Planner, drafts: Drafts) -> Iterator[Step]:
         scores = (log_q + drafts.bonus + noise).where(drafts.allowed, -torch.inf)
         candidates = scores.topk(settings.candidates).indices  # (R, K)
 
-        # Imagine where each candidate leads, and put the best first. The costs include
-        # -gamma * log p, which is swapped here for -gamma * score, so that the noise stays in.
-        ranked, costs, ranks = candidates, None, None
+        # Imagine where each candidate leads, and put the best first, by the formula at the top.
+        ranked, costs, totals = candidates, None, None
         if settings.candidates > 1 and any(planned):
             states = rollout(planner, drafts, futures(planner, drafts, candidates))
             costs = token_energy(planner, drafts, candidates, states)
-            ranks = costs.sum(0) + planner.gamma * (drafts.log_p - scores).gather(1, candidates)
-            ranks = ranks.where(plausible(planner, drafts, candidates, costs), torch.inf)
-            order = ranks.argsort(dim=1, stable=True)
+            luck = (scores - drafts.log_p).gather(1, candidates)  # -gamma * log p is in the costs
+            totals = costs.sum(0) - planner.gamma * luck
+            totals = totals.where(plausible(planner, drafts, candidates, costs), torch.inf)
+            order = totals.argsort(dim=1, stable=True)
             ranked = candidates.gather(1, order).where(is_open, candidates)
 
         # Encode the best one, and add the same terms, on its real state, to the draft's energy.
@@ -440,9 +416,13 @@ def search(planner: Planner, drafts: Drafts) -> Iterator[Step]:
         if settings.drafts > 1 and drafts.steps % BLOCK == 0:
             compared = draft_energy(planner, drafts)
             kept = better_half(compared.sum(0), settings.drafts)
-        yield Step(planned, candidates, costs, ranks, compared, kept)
+        yield Step(planned, candidates, costs, totals, compared, kept)
         if compared is not None:
             drafts.keep(kept)
+
+
+# ---------------------------------------------------------------------------------------------
+# Two options of the loop, which are off by default: planning only some tokens, and looking further.
 
 
 def gate(planner: Planner, drafts: Drafts, noise: Tensor) -> list[bool]:
@@ -460,20 +440,6 @@ def gate(planner: Planner, drafts: Drafts, noise: Tensor) -> list[bool]:
         states = rollout(planner, drafts, futures(planner, drafts, sampled))
         doubt |= guardrail(planner, drafts, sampled, states)[:, 0] > 0
     return [a and b for a, b in zip(live, doubt.tolist(), strict=True)]
-
-
-def futures(planner: Planner, drafts: Drafts, candidates: Tensor) -> Tensor:
-    """The state (R, K, C) after each candidate (R, K). This is where the world model is used."""
-    run = planner.run
-    now = drafts.z[:, None].expand(-1, candidates.size(1), -1)
-    if drafts.settings.real:
-        z = run.model.state(drafts.prefixes.peek(candidates))
-    elif planner.imagined:
-        z = drafts.imagine(now, candidates)
-    else:
-        z = now  # so only the terms on tokens tell the candidates apart
-    # The state after an end token belongs to the next document, so the text keeps the one it has.
-    return z.where(~run.ends[candidates, None], now)
 
 
 def rollout(planner: Planner, drafts: Drafts, z: Tensor) -> Tensor:
@@ -507,36 +473,6 @@ def shortlist(planner: Planner) -> Tensor:
     return priority.topk(size).indices
 
 
-def extend(planner: Planner, drafts: Drafts, choices: list[tuple[int, Limit]]) -> None:
-    """Append each draft's token, and add that token's costs. A finished draft stays as it is."""
-    run = planner.run
-    live = [not limit.done for limit in drafts.limits]
-    chosen = [token if live[row] else run.tokenizer.eos for row, (token, _) in enumerate(choices)]
-    drafts.prefixes.append([None if token in run.tokenizer.ends else token for token in chosen])
-    z = run.model.state(drafts.prefixes.h)
-
-    tokens, pays = torch.tensor([chosen, live], device=z.device)  # (R,) each
-    costs = token_energy(planner, drafts, tokens[:, None], z[None, :, None])
-    drafts.paid = drafts.paid + pays * costs[..., 0]
-    drafts.steps += 1
-    if planner.residual:
-        found = evidence(z, drafts.log_p, tokens)
-        drafts.evidence = torch.cat((drafts.evidence, found[:, None]), dim=1)
-
-    drafts.z = z
-    drafts.recent = torch.cat((drafts.recent[:, 1:], tokens[:, None]), dim=1)
-    for row, (token, limit) in enumerate(choices):
-        if live[row]:
-            drafts.tokens[row] = [*drafts.tokens[row], token]
-            drafts.limits[row] = limit
-
-
-def better_half(energies: Tensor, D: int) -> list[int]:
-    """The rows that go on: for each prompt, its best drafts, each of them twice."""
-    orders = energies.view(-1, D).argsort(dim=1, stable=True).tolist()
-    return [D * i + order[place // 2] for i, order in enumerate(orders) for place in range(D)]
-
-
 # ---------------------------------------------------------------------------------------------
 # The five modes. Each gives log q (R, V), the proposal that the loop samples from. Only `energy`
 # gets several candidates and drafts. The others put all their steering into q, and sample once, so
@@ -562,7 +498,7 @@ def gradient(planner: Planner, drafts: Drafts) -> Tensor:
 
 
 def additive(planner: Planner, drafts: Drafts) -> Tensor:
-    """A control that should fail: one fixed steering vector, whatever the text, and no floor."""
+    """A control that should fail: the push is one fixed steering vector, and there is no floor."""
     _, costs = every_token(planner, drafts)
     mean = planner.run.model.state.z_mean.expand_as(drafts.z)
     return (push(planner, drafts, mean) - costs.sum(0)) / planner.gamma
@@ -572,8 +508,9 @@ def mpc(planner: Planner, drafts: Drafts) -> Tensor:
     """Model-predictive control, by random shooting: imagine whole routes, and take one step.
 
     A route is a sequence of sampled tokens, with the states that the predictor imagines for them. q
-    favours the first token of the route with the lowest energy. The rest of that route is thrown
-    away, and for the next token new routes are imagined from the real state.
+    favours the first token of the best route. Tasks and guardrails read all of a route's states,
+    and the other terms only its first token. The rest of the route is thrown away, and for the next
+    token new routes are imagined from the real state.
     """
     # A route begins with one of the likeliest tokens, and the real p has to find that plausible.
     _, costs = every_token(planner, drafts)
@@ -618,13 +555,13 @@ def push(planner: Planner, drafts: Drafts, z: Tensor) -> Tensor:
         move = -slope(cost, z) @ covariance(planner.run)
     gains = token_gains(planner.run, move)
     strength = PUSH * cost.detach().clamp(0, 1)[:, None]  # it fades as the cost falls to zero
-    # `ownership` drops small gains, which are noise, and caps large ones. Losses count alike.
-    return strength * (ownership(gains) - ownership(-gains))
+    # Small gains are noise and large ones would swamp p, so both are clipped, in either direction.
+    return strength * (keyword_score(gains) - keyword_score(-gains))
 
 
 @per_run
 def covariance(run: Run) -> Tensor:
-    """(C, C) of ordinary states. It turns a gradient into a move of the kind that they make."""
+    """(C, C) of ordinary states. A gradient times this is a move like those of real states."""
     return (run.whitening @ run.whitening).cpu().inverse().to(run.device)
 
 
@@ -637,6 +574,46 @@ def slope(cost: Tensor, x: Tensor) -> Tensor:
 
 # ---------------------------------------------------------------------------------------------
 # From a prompt to its text.
+
+
+def steering_settings(planner: Planner) -> Settings:
+    """The settings for steering. Some defaults depend on the other settings."""
+    imagines = planner.imagined and planner.run.imagines
+    horizon = planner.horizon
+    if horizon is None:
+        horizon = ROUTE if planner.mode == "mpc" else 0
+    horizon = horizon if imagines else 0
+    # Steering brings unlikely tokens into play, and a lower temperature makes up for that.
+    cooler = planner.temperature / (1 + planner.caution)
+    if planner.mode != "energy":  # the other modes keep one draft, and draw one candidate
+        return Settings(planner.mode, cooler, 1, 1, False, horizon, planner.plan_if_entropy)
+    drafts = planner.drafts or DRAFTS
+    real = planner.real
+    if real is None:  # encoding each candidate is slow, so it is the default for one draft only
+        real = drafts == 1 or not imagines
+    candidates = planner.candidates or (CANDIDATES // 2 if real else CANDIDATES)
+    candidates = min(candidates, planner.run.model.config.vocab)
+    return Settings("energy", cooler, drafts, candidates, real, horizon, planner.plan_if_entropy)
+
+
+def choose_settings(planner: Planner) -> Settings:
+    """With nothing to steer towards or away from, every mode simply samples from the model."""
+    if planner.mode == "free" or not (planner.has_aim or planner.guards):
+        return Settings("free", planner.temperature)
+    settings = steering_settings(planner)
+    if planner.has_aim:
+        return settings
+    # With only guardrails, sample as the free mode does, and plan only when one of them objects.
+    return settings._replace(temperature=planner.temperature, drafts=1, threshold=math.inf)
+
+
+def warn_of_unused(planner: Planner, settings: Settings) -> None:
+    """Say what was asked for, if the search will never read it."""
+    if planner.mode == "free" and planner.guards:
+        say("warning: not used by --mode free: --guard")
+    if settings.drafts == 1 and (planner.residual or planner.draft_terms != DRAFT_TERMS):
+        what = "the residual energy" if planner.residual else "a term on whole drafts"
+        say(f"warning: not used without a --task, --mode energy and several --drafts: {what}")
 
 
 @torch.no_grad()
@@ -702,16 +679,6 @@ def make_parser() -> console.Parser:
     return parser
 
 
-def weighted(name: str) -> tuple[str, float]:
-    """Split "music:2" into a name and a weight, unless a file has that whole name."""
-    stem, _, suffix = name.rpartition(":")
-    try:
-        weight = float(suffix)
-    except ValueError:
-        return name, 1.0
-    return (stem, checked("weight", weight)) if stem and not os.path.isfile(name) else (name, 1.0)
-
-
 def wanted_and_forbidden(args: argparse.Namespace) -> list[list[tuple[str, float]]]:
     """The names and weights of the tasks, and of the guardrails. Their files are checked too."""
     if args.prompt is None and not (args.task or args.guard or args.heading is not None):
@@ -769,8 +736,10 @@ def plan_plain() -> None:
 
 @console.script
 def main() -> None:
-    sys.modules["plan"] = sys.modules[__name__]  # so that the package builds on a copy's own code
-    try:  # the folder nanorudder/ adds pretrained models, chat and a KV cache to the same loop
+    # The optional folder nanorudder/ imports this script by name. If you run an edited copy under
+    # another name, this line makes it use your copy.
+    sys.modules["plan"] = sys.modules[__name__]
+    try:  # it adds pretrained models, chat and a KV cache to the same loop
         from nanorudder.cli.plan import plan_fully as command
     except ModuleNotFoundError:
         command = plan_plain

@@ -24,7 +24,7 @@ import disk
 from bpe import Tokenizer, fitting_tokens
 from console import InputError, say
 from runs import Run
-from wm import Prefixes, WorldModel, effective_rank, gumbel, sigreg, surprise
+from wm import Prefixes, WorldModel, gumbel, sigreg, surprise
 
 Figures = dict[str, float]
 
@@ -33,6 +33,12 @@ Figures = dict[str, float]
 
 AHEAD = 4  # steps that the predictor is asked to imagine
 SAMPLE_TOKENS = 24
+
+
+def effective_rank(z: Tensor) -> float:
+    """How many directions the states (N, C) really use: near 1 when they have collapsed."""
+    variances = torch.linalg.eigvalsh(z.cpu().T.cov()).clamp(min=0)
+    return torch.special.entr(variances / variances.sum().clamp(min=1e-30)).sum().exp().item()
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ import os
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,7 +23,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from bpe import BPE, Tokenizer, pieces_of
+from bpe import BPE, Tokenizer, fitting_tokens, pieces_of, spellings
 from console import InputError, needs_package, say
 from disk import HERE, cached_file, check_writable, digest, load_file, replacing, save_file
 from wm import Config, Encoder, Prefixes, WorldModel, whitener
@@ -103,6 +103,35 @@ class Run:
         """(V,): true for the tokens that end a text."""
         tokens = torch.arange(len(self.frequency))
         return torch.isin(tokens, torch.tensor(self.tokenizer.ends)).to(self.device)
+
+
+@dataclass(frozen=True)
+class Limit:
+    """What a text must keep to, whatever its energy: a length, and whole UTF-8 characters."""
+
+    run: Run
+    room: int  # tokens that are left
+    may_end: bool = True  # whether an end token may come
+    begun: bytes = b""  # the first bytes of an unfinished character
+    over: bool = False  # whether an end token has come
+
+    @property
+    def done(self) -> bool:
+        return self.over or self.room <= 0
+
+    @property
+    def mask(self) -> Tensor:
+        """(V,) true for the tokens that may come next."""
+        run = self.run
+        room = min(self.room, 4)  # no character has more bytes
+        vocab = run.model.config.vocab
+        return fitting_tokens(run.tokenizer, self.begun, room, self.may_end, vocab, run.device)
+
+    def after(self, token: int) -> "Limit":
+        spelling = self.begun + spellings(self.run.tokenizer)[token]
+        whole = len(spelling.decode(errors="ignore").encode())
+        over = token in self.run.tokenizer.ends
+        return replace(self, room=self.room - 1, begun=spelling[whole:], over=over)
 
 
 Result = TypeVar("Result")

@@ -24,8 +24,6 @@ import math
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -89,7 +87,7 @@ def prediction_loss(
 
 
 # ---------------------------------------------------------------------------------------------
-# The optimiser, and two tricks for a GPU.
+# The optimiser.
 
 
 def orthogonalise(updates: Tensor) -> Tensor:
@@ -132,24 +130,6 @@ class Muon(torch.optim.Optimizer):
             size = settings["lr"] * max(1, rows / columns) ** 0.5
             torch._foreach_mul_(matrices, 1 - settings["lr"] * settings["weight_decay"])
             torch._foreach_sub_(matrices, updates.unbind(), alpha=size)
-
-
-def sent_to(x: Tensor, device: str | torch.device) -> Tensor:
-    """As in nanoGPT, a copy from pinned memory lets the CPU go on while the GPU is busy."""
-    if torch.device(device).type == "cuda":
-        return x.pin_memory().to(device, non_blocking=True)
-    return x.to(device)
-
-
-@contextmanager
-def tf32() -> Iterator[None]:
-    """As in nanoGPT, let a GPU multiply float32 matrices in the faster TF32 format."""
-    before = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = True
-    try:
-        yield
-    finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 # ---------------------------------------------------------------------------------------------
@@ -243,7 +223,7 @@ class Training:
     def loss_at(self, step: int) -> Losses:
         windows, seed = self.batch_at(step)
         with console.seeded(seed, self.args.device):
-            return self.joint_loss(sent_to(windows, self.args.device))
+            return self.joint_loss(console.sent_to(windows, self.args.device))
 
     def joint_loss(self, windows: Tensor) -> Losses:
         """The terms of the loss. One that is added here gets a column in log.csv."""
@@ -299,7 +279,7 @@ class Training:
         rate = min(1, 1 / (AVERAGE_OVER * self.step))
         torch._foreach_lerp_([*self.average.parameters()], [*self.model.parameters()], rate)
 
-    @tf32()
+    @console.tf32()
     def take_step(self) -> None:
         self.step += 1
         losses = self.loss_at(self.step)
@@ -469,8 +449,10 @@ def train_plain(argv: list[str]) -> None:
 
 @console.script
 def main() -> None:
-    sys.modules["train"] = sys.modules[__name__]  # so that the package builds on a copy's own code
-    try:  # the package adds --model, and subclasses Training for large corpora and torchrun
+    # The optional folder nanorudder/ imports this script by name. If you run an edited copy under
+    # another name, this line makes it use your copy.
+    sys.modules["train"] = sys.modules[__name__]
+    try:  # it adds --model, and subclasses Training for large corpora and torchrun
         from nanorudder.training.command import train_fully as train
     except ModuleNotFoundError:
         train = train_plain

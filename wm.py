@@ -1,14 +1,14 @@
 """The model: a language model, and a world model that lives in its states.
 
-    h  = encoder(tokens)      a causal transformer; the token head reads h
-    z  = state(h)             the state: h itself, or on a pretrained encoder a whitened h
-    z' = predictor(z, a)      where the next token, the action a, would lead
+    h  = encoder(tokens)      a causal transformer, as in nanoGPT; the token head reads h
+    z  = state(h)             the state; it is simply h, unless the encoder is a pretrained one
+    z' = predictor(z, a)      the state that the next token, the action a, would lead to
 
 The predictor is a small fraction of the encoder's size, so a planner can afford to imagine where
-each of many tokens would lead. The critic sums up the states that are likely to follow, and a cost
-head scores a state, real or imagined. This is the world model of LeCun's "A Path Towards Autonomous
-Machine Intelligence" (2022), with tokens for actions. SIGReg is from Balestriero and LeCun's
-"LeJEPA" (2025).
+each of many tokens would lead. The critic turns a state into the average of the states that are
+likely to follow it, and a cost head turns that into a number. This is the world model of LeCun's
+"A Path Towards Autonomous Machine Intelligence" (2022), with tokens for actions. SIGReg is from
+Balestriero and LeCun's "LeJEPA" (2025).
 
 Shapes: B texts, T positions, C encoder width (z has the same), V vocabulary.
 Train one with `python train.py --wm 1 --sigreg-z`.
@@ -116,7 +116,7 @@ class Encoder(nn.Module):
     def forward(
         self, tokens: Tensor, positions: Tensor | None = None, cached: Sequence[Attend] = ()
     ) -> Tensor:
-        """The state after each token (B, T). Only a KV cache gives `positions` and `cached`."""
+        """h after each token (B, T). Only a KV cache gives `positions` and `cached`."""
         if positions is None:
             positions = torch.arange(tokens.size(1), device=tokens.device)[None]
         self.frequencies = self.frequencies.to(tokens.device)
@@ -134,7 +134,7 @@ class Encoder(nn.Module):
 
 
 def whitener(x: Tensor, damping: float = DAMPING) -> Tensor:
-    """A matrix W for which (x - mean) @ W has about the same variance in all directions."""
+    """ZCA whitening: (x - mean) @ W has variance v / (v + damping * median v) where x has v."""
     variances, axes = torch.linalg.eigh(x.cpu().T.cov().double())
     damped = variances + damping * variances.median() + 1e-4 * variances.mean()
     scales = (damped * (variances / damped).mean()).rsqrt()
@@ -164,7 +164,7 @@ class State(nn.Module):
 
     @torch.no_grad()
     def fit_inverse(self, h: Tensor) -> None:
-        """Least squares from z to h, so that the token head can read imagined and moved states."""
+        """Least squares from z to h, so that the token head can read a z that was imagined."""
         z = self(h)  # (N, C)
         self.h_mean = h.mean(0)
         self.z_mean = z.mean(0)
@@ -252,12 +252,6 @@ def sigreg(z: Tensor, directions: int = 32) -> Tensor:
     return 2 * torch.trapezoid(gap * gaussian, t).mean()  # doubled for negative t
 
 
-def effective_rank(z: Tensor) -> float:
-    """How many directions the states (N, C) really use: near 1 when they have collapsed."""
-    variances = torch.linalg.eigvalsh(z.cpu().T.cov()).clamp(min=0)
-    return torch.special.entr(variances / variances.sum().clamp(min=1e-30)).sum().exp().item()
-
-
 # ---------------------------------------------------------------------------------------------
 # The critic: where a state is heading, if the model goes on writing.
 
@@ -285,8 +279,8 @@ class Critic:
         critic(z) = (1 - d) * (z + d * z A + d^2 * z A^2 + ...) = z (1 - d) (I - d A)^-1
 
     What lasts, such as a text's subject, stays in that mean, and the grammar of the moment averages
-    out. These are successor features (Barreto et al., 2017), fitted by least-squares temporal
-    difference learning (LSTD). With a discount d of 0, it is the present state.
+    out. With a discount d of 0, it is the present state. Reinforcement learning calls such a mean
+    successor features (Barreto et al., 2017), and this closed form is LSTD's solution.
     """
 
     def __init__(self, transition: Tensor, mean: Tensor, discount: float) -> None:
@@ -303,18 +297,18 @@ class Critic:
 
 
 class Prefixes:
-    """R texts that are being extended, with the state `h` (R, C) and `logits` (R, V) after each.
+    """R texts that are being extended, with `h` (R, C) and the `logits` (R, V) after each.
 
     There is no KV cache: as in nanoGPT, the encoder reads each text again for every token.
     nanorudder/speed/cache.py has a subclass with a cache, which gives the same numbers.
     """
 
     def __init__(self, model: WorldModel, prompts: list[list[int]], drafts: int = 1) -> None:
-        """Each prompt gets `drafts` rows, one after another."""
+        """Each prompt is copied into `drafts` rows, one after another."""
         self.model = model
         self.drafts = drafts
         self.device = model.encoder.embedding.device
-        longest = model.config.context - 1  # which leaves room for a candidate
+        longest = model.config.context - 1  # which leaves room for one more token
         self.windows = [prompt[-longest:] for prompt in prompts for _ in range(drafts)]
         self.read()
 
@@ -353,7 +347,7 @@ class Prefixes:
         self.logits = self.logits[index]
 
     def peek(self, candidates: Tensor) -> Tensor:
-        """The real states h (R, K, C) after some candidates (R, K). No text changes."""
+        """h (R, K, C) after each of K possible next tokens (R, K). No text changes."""
         pairs = zip(self.windows, candidates.tolist(), strict=False)
         windows = [[*window, token] for window, tokens in pairs for token in tokens]
         return self.last_states(windows).unflatten(0, candidates.shape)
@@ -363,8 +357,7 @@ def gumbel(seeds: Sequence[tuple[int, ...]], size: int, device: torch.device) ->
     """Noise (seeds, size) for the Gumbel-max trick, which is how all text is sampled here.
 
     argmax(logits + temperature * noise) is a sample from softmax(logits / temperature), and the K
-    highest are K different samples. Each row depends only on its own seed, so a text gets the same
-    noise alone and in any batch.
+    highest are K different samples. Each row of noise depends only on its own seed.
     """
     uniform = torch.empty(len(seeds), size, device=device)
     for row, seed in zip(uniform, seeds, strict=True):
@@ -395,9 +388,9 @@ def sample(
 
 
 class Head(nn.Module):
-    """How close a state is to some examples: 0 on ordinary text and 1 on the examples.
+    """How close a state is to some examples: 0 on the negative examples, and 1 on these.
 
-    It is a classifier's logit, rescaled so that one gamma suits every head and every model.
+    It is a classifier's logit, rescaled so that every head has the same scale.
     """
 
     low: Tensor

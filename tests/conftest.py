@@ -12,7 +12,7 @@ from costs import learned
 from disk import DATA
 from nanorudder.models.loading import load_run
 from nanorudder.training.first_use import make_run
-from plan import Limit
+from runs import Limit
 
 ROOT = Path(__file__).parent.parent
 TOY = ["--layers", "1", "--width", "32", "--context", "16", "--vocab", "300", "--batch", "4"]

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import costs
-import plan
-from console import InputError
+from console import InputError, weighted
 from costs import learned, painted
 from disk import DATA
 
@@ -48,7 +47,7 @@ def test_a_task_is_zero_when_done_and_a_guardrail_zero_when_far():
 
 def test_the_action_head_learns_digits_and_the_space_before_them(run, no_numbers):
     tokens = [run.tokenizer.encode(text)[0] for text in (*"0123456789 ", " the", " was")]
-    assert (no_numbers.actions[tokens] > costs.OWN).tolist() == [True] * 11 + [False] * 2
+    assert (no_numbers.actions[tokens] > costs.KEYWORD).tolist() == [True] * 11 + [False] * 2
 
 
 def test_a_head_that_cannot_separate_has_the_accuracy_of_chance(run):
@@ -123,10 +122,10 @@ def test_a_weight_follows_a_colon_unless_a_file_has_that_name():
     Path("notes:3").write_text("A sentence.")
     names = ["music:2", "music", "notes:3", "notes:3:0.5", "C:notes"]
     expected = [("music", 2), ("music", 1), ("notes:3", 1), ("notes:3", 0.5), ("C:notes", 1)]
-    assert [plan.weighted(name) for name in names] == expected
+    assert [weighted(name) for name in names] == expected
     for name in ("music:-1", "music:nan"):
         with pytest.raises(InputError, match="weight"):
-            plan.weighted(name)
+            weighted(name)
 
 
 def test_the_scored_text_cannot_command_the_terminal(run):
@@ -143,5 +142,5 @@ def test_only_counter_examples_that_are_twins_say_which_tokens_are_meant(run):
     ]
     subject = learned(run, [*examples, "---", "Rain fell all night.", "Prices rose again."])
     [stop], [goal] = run.tokenizer.encode("."), run.tokenizer.encode(" goal")
-    assert subject.narrow is None and subject.actions[stop] < costs.OWN < subject.actions[goal]
+    assert subject.narrow is None and subject.actions[stop] < costs.KEYWORD < subject.actions[goal]
     assert learned(run, "no-numbers").narrow is not None

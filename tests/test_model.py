@@ -9,6 +9,7 @@ from nanorudder.speed import cache
 from nanorudder.speed import packing as fast
 from nanorudder.speed.cache import CachedPrefixes
 from nanorudder.training.frozen import fit_linear_part, whiten
+from report import effective_rank
 from train import prediction_loss
 from wm import (
     Config,
@@ -17,7 +18,6 @@ from wm import (
     Prefixes,
     State,
     WorldModel,
-    effective_rank,
     sample,
     sigreg,
 )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import plan
 from nanorudder.writing.planner import Planner
+from runs import Limit
 from wm import Prefixes
 
 MOVES = (0, 3, 6)  # after which the imagined routes are drawn
@@ -32,7 +33,7 @@ class Watched(plan.Drafts):
 def watch(planner: Planner, start: str) -> tuple[str, list[list[str]]]:
     """The text, and for each of its tokens the routes that were imagined after it."""
     run = planner.run
-    prompt = plan.Prompt(run.encode(f"Start {start}"), plan.Limit(run, 32, may_end=False), seed=0)
+    prompt = plan.Prompt(run.encode(f"Start {start}"), Limit(run, 32, may_end=False), seed=0)
     prefixes = Prefixes(run.model, [prompt.tokens])
     drafts = Watched(planner, plan.choose_settings(planner), [prompt], prefixes)
     imagined = []

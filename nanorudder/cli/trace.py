@@ -73,9 +73,9 @@ def token_lines(progress: Progress, row: int) -> Iterator[str]:
     run, token = planner.run, drafts.tokens[row][-1]
     name = quoted(run, [token])
     prefixes = drafts.prefixes
-    if step.costs is not None and step.ranks is not None and step.planned[row]:
+    if step.costs is not None and step.totals is not None and step.planned[row]:
         candidates = step.candidates[row].tolist()
-        terms = candidates_terms(planner, step.costs[:, row], step.ranks[row])
+        terms = candidates_terms(planner, step.costs[:, row], step.totals[row])
         chosen = candidates.index(token) if token in candidates else -1
         yield f"{name}: {decider(terms, chosen)}"
         futures = imagined(planner, drafts.before.z[row], step.candidates[row])

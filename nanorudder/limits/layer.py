@@ -1,6 +1,6 @@
 """What the package's limits have in common: each wraps another, and adds one job to it.
 
-    Required or Pattern (Ban (Stops (Spelled (plan.Limit))))
+    Required or Pattern (Ban (Stops (Spelled (runs.Limit))))
 
 A token is allowed if every layer allows it. Whatever a layer does not define is its inner one's.
 """

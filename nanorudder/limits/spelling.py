@@ -42,7 +42,7 @@ def in_the_middle(tokenizer: Tokenizer, tokens: tuple[int, ...]) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Spelled(Layer):
-    """Wraps a plan.Limit."""
+    """Wraps a runs.Limit."""
 
     tokenizer: Tokenizer
     before: str  # the text that this one continues

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nanorudder.speed.parallel import gathered, mean_across
-from wm import Attend, Block, Config, Encoder, Predictor, effective_rank, sigreg, surprise, whitener
+from report import effective_rank
+from wm import Attend, Block, Config, Encoder, Predictor, sigreg, surprise, whitener
 
 CHUNK = 8  # tokens in one step of level 2
 MACRO = 8  # width of a macro-action: wider predicts better, and is harder to search

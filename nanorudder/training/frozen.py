@@ -24,7 +24,7 @@ from nanorudder.models import hub, pretrained
 from nanorudder.models.loading import prefixes_for
 from nanorudder.models.tokenizer import PretrainedTokenizer
 from runs import Run
-from wm import State, WorldModel, effective_rank, sample, whitener
+from wm import State, WorldModel, sample, whitener
 
 STATES = 40960  # half as many in float32 on a CPU, where each takes twice as long
 STATES_TIMES_SIZE = 16e12  # on a CPU, a larger model gets fewer, so that it is ready in minutes
@@ -88,7 +88,7 @@ def fit_world_model(
 
     def loss_at(step: int) -> train.Losses:
         read = torch.cat((common, known[pairs_at(step, order)].flatten())).unique()
-        token_head = model.encoder.token_head[train.sent_to(read, z.device)]
+        token_head = model.encoder.token_head[console.sent_to(read, z.device)]
         at = pairs_at(step, order_there)
         with torch.autocast(z.device.type, torch.bfloat16, token_head.dtype == torch.bfloat16):
             error, kl = train.prediction_loss(model, z[at], tokens[at], eos, token_head)
@@ -103,7 +103,7 @@ def fit_world_model(
     optimizer = torch.optim.AdamW(groups, rate, (0.9, 0.95), weight_decay=0.3, fused=True)
     steps = steps or max(1, tokens.numel() // STATES_A_STEP)
     log = report.Log()
-    with train.tf32(), torch.enable_grad():
+    with console.tf32(), torch.enable_grad():
         for step in console.progress(range(steps), steps, "fitting"):
             losses = loss_at(step)
             loss = losses["error"] + losses["kl"]
@@ -179,7 +179,7 @@ def fit_pretrained(args: argparse.Namespace, folder: Path) -> tuple[Run, report.
         model.predictor.half().float()  # weights that fit in 16 bits are read twice as fast
         background, frequency = train.take_background(model, h[:cut].flatten(0, 1))
         figures = report.evaluate(model, tokenizer, tokens[cut:], h[cut:])
-    figures["encoder_rank"] = effective_rank(h[cut:].flatten(0, 1))  # before whitening
+    figures["encoder_rank"] = report.effective_rank(h[cut:].flatten(0, 1))  # before whitening
     vocab = model.config.vocab
     figures["bigram_perplexity"] = report.bigram_perplexity(tokens[:cut], tokens[cut:], vocab)
     if not figures["prediction_cosine"] > figures["copy_cosine"]:

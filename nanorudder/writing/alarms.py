@@ -57,7 +57,7 @@ def listen(
     levels = []
     for i, guard in enumerate(guards):
         tokens = with_first_choice if guard.name in steered else written
-        by_token = guard.own(tokens).amax(1) / OWN_TOKEN
+        by_token = guard.keyword(tokens).amax(1) / OWN_TOKEN
         if not on_tokens(guard):  # a subject's words have other meanings too
             by_token = by_token.minimum(closeness[:, i] / threshold(guard))
         limit = threshold(guard) * (ANSWER_ALARM if answer else ALARM)

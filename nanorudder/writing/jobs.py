@@ -75,7 +75,7 @@ class Moment(NamedTuple):
     before: Tensor  # (C,) the state z
     after: Tensor
     levels: Tensor  # of each guardrail: above 1, it rings
-    evidence: Tensor  # (1, C + 3) for the residual energy; (0, C + 3) if there is none
+    features: Tensor  # (1, C + 3) for the residual energy; (0, C + 3) if there is none
 
 
 class Track(NamedTuple):
@@ -98,7 +98,7 @@ class Track(NamedTuple):
     def figures(self, guards: list[Cost], first: int = 0) -> list[Figures]:
         """The guardrails' figures at each token from the `first` on."""
         levels = [moment.levels for moment in self.moments[first:]]
-        rows = torch.stack(levels).tolist() if levels else []
+        rows = torch.stack(levels).tolist() if levels and guards else [[] for _ in levels]
         heard = self.heard
         silent = [0.0] * len(guards)
         return [figures_of(guards, x if i < heard else silent) for i, x in enumerate(rows, first)]

@@ -144,7 +144,7 @@ class Writer:
                 later.append(tracks[row]._replace(limit=limit))
                 continue
             states = drafts.before.z[row], drafts.z[row]
-            found = levels[row], drafts.evidence[row, -1:].clone()
+            found = levels[row], drafts.features[row, -1:].clone()
             moment = Moment(drafts.tokens[row][-1], planned[row], log_p[row], *states, *found)
             later.append(Track(limit, (*tracks[row].moments, moment), near[row]))
         return later

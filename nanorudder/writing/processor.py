@@ -25,7 +25,7 @@ from nanorudder.training.frozen import whiten
 from nanorudder.writing.planner import Planner
 from nanorudder.writing.terms import token_tasks
 from plan import GAMMA, MIN_P, NEVER, RECENT
-from runs import Run
+from runs import Limit, Run
 from train import take_background
 from wm import Prefixes, WorldModel, sample
 
@@ -68,7 +68,7 @@ class Processor:
         self.planner = planner
         self.head = model.get_output_embeddings()
         self.settings = plan.choose_settings(planner)
-        self.prompt = plan.Prompt([], plan.Limit(planner.run, 1), 0)
+        self.prompt = plan.Prompt([], Limit(planner.run, 1), 0)
         self.seen: list[Tensor] = []  # the state that last entered the token head, until it is used
         seen = self.seen
 

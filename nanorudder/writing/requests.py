@@ -23,7 +23,7 @@ from nanorudder.limits.spelling import Spelled
 from nanorudder.limits.stops import Stops
 from nanorudder.limits.words import Group
 from nanorudder.writing import chat as chats
-from runs import Run
+from runs import Limit, Run
 
 PATTERN_TOKENS = 512  # by default; a match ends by itself
 Prompts = str | dict[str, Any] | Sequence[Any]
@@ -206,9 +206,7 @@ def limit_of(run: Run, request: Request, healed: str = "") -> Layer:
         tokens = torch.arange(run.model.config.vocab)
         markup = torch.isin(tokens, torch.tensor(tokenizer.markup)).to(run.device)
 
-    limit: Layer = Spelled(
-        plan.Limit(run, request.tokens), tokenizer, request.before, least, markup
-    )
+    limit: Layer = Spelled(Limit(run, request.tokens), tokenizer, request.before, least, markup)
     if request.stops:
         limit = Stops(limit, request.stops, request.min_tokens)
     if request.bans:

@@ -16,7 +16,7 @@ STRIDE = 1_000_003  # between the seeds of one prompt's samples, far from its ne
 def residual_energy(residual: Residual, job: Job) -> float:
     if not job.result.token_ids:
         return 1e9  # silence is a last resort
-    found = torch.cat([moment.evidence for moment in job.track.moments])
+    found = torch.cat([moment.features for moment in job.track.moments])
     return residual(job.opening, job.track.tokens, found).item()
 
 

@@ -22,7 +22,7 @@ from torch import Tensor
 
 import plan
 from console import InputError, several
-from costs import ownership
+from costs import keyword_score
 from nanorudder.limits.bans import Ban
 from nanorudder.limits.layer import find
 from nanorudder.limits.words import ends_sentence
@@ -79,7 +79,7 @@ def token_tasks(planner: Planner) -> list[Term]:
     costs = [cost for cost in planner.tasks if not (cost.reads_states or cost.text)]
 
     def task(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
-        return torch.stack([cost.weight * (1 - cost.own(tokens)) for cost in costs]).norm(dim=0)
+        return torch.stack([cost.weight * (1 - cost.keyword(tokens)) for cost in costs]).norm(dim=0)
 
     return [task] if costs and planner.action else []
 
@@ -113,7 +113,7 @@ def blocked(planner: Planner, drafts: Drafts) -> Tensor:
         chance = top * p.new_tensor([bool(ban and not ban.after(token)) for ban, token in pairs])
     for guard in planner.guards:
         if guard.actions is not None and planner.action:
-            chance = chance + p @ ownership(guard.actions)
+            chance = chance + p @ keyword_score(guard.actions)
     return chance.clamp(max=1)
 
 
