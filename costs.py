@@ -5,7 +5,8 @@ called dreams, whose states count as examples too. The negative examples are the
 text, and those of any counter-examples. From those it gets two scores, called heads:
 
     the state head    closeness(z): 0 on the negative examples, and 1 on the examples
-    the action head   a table with a closeness for each token, high for the examples' keywords
+    the action head   a table with a closeness for each token, high for the examples' keywords;
+                      a guardrail uses it to forbid those tokens outright
 
 The state head is a linear probe (Alain and Bengio, 2016), fitted by linear discriminant analysis.
 A hinge turns it into a cost, in the sense of LeCun's "A Path Towards Autonomous Machine
@@ -14,7 +15,14 @@ Intelligence" (2022):
     task(z)      = max(0, 1 - closeness / target)                 zero once it is close enough
     guardrail(z) = max(0, closeness - margin) / (1 - margin)      zero while it is far enough
 
-A `run` is a trained model with its tokenizer. `Run`, at the top of runs.py, lists what it has.
+A `run` (runs.py) is a trained model, with what the scripts need to know about it:
+
+    run.model, run.tokenizer
+    run.ordinary    (N, C) the states z of some of its training text
+    run.whitening   (C, C) evens out the variance of those states in different directions
+    run.frequency   (V,) each token's mean probability on that text
+    run.read(text)  h after each token of a text, which is read after the start tokens `run.frame`
+    run.prefixes    the class that runs the encoder while texts are written: wm.Prefixes
 
     python costs.py --task football --score "The keeper saved the shot." "Prices rose again."
 """
@@ -50,7 +58,7 @@ SURE = 0.8  # a frequent token is a keyword only above this, since text reads ba
 DREAMS = 30  # sampled continuations, shared between the examples and the counter-examples
 DREAM_TOKENS = 32  # the length of each
 DREAM_PROMPT_TOKENS = 96  # the most tokens of the examples that a dream continues
-FAVOURITES = 0.002  # the top share of the vocabulary, of at least 20 tokens: see `token_gains`
+FAVOURITES = 0.002  # the share of the vocabulary that `token_gains` counts as its top tokens
 PAIRED = 0.4  # two sentences are a minimal pair if about this share of their words is the same
 Closeness = Callable[[Tensor], Tensor]  # states (..., C) to (...), differentiable
 Text = tuple[Tensor, Tensor]  # tokens (T,), and the state z (T, C) after each
@@ -110,7 +118,7 @@ def gather_states(run: Run, sentences: list[str], dreams: int, seed: int) -> lis
 def fit_discriminant(head: Head, examples: Tensor, negatives: list[Tensor]) -> None:
     """Linear discriminant analysis, on whitened states, where it is a difference of two means.
 
-    The direction is scaled so that the head's logit is the log-odds of two Gaussians.
+    The direction is scaled so that the head's logit is roughly the log-odds of two Gaussians.
     """
     other = torch.stack([z.mean(0) for z in negatives]).mean(0)
     direction = examples.mean(0) - other
@@ -132,6 +140,7 @@ def fit_state_head(run: Run, examples: Tensor, negatives: list[Tensor], hidden: 
     else:
         fit_discriminant(head, examples, negatives)
     head.requires_grad_(False)
+    # Zero is at the nearest group of negatives: the counter-examples, or else ordinary text.
     head.low = torch.stack([head.logit(z).mean() for z in negatives]).max()
     head.high = head.logit(examples).mean().clamp(min=head.low + 1e-3)
     head.net[0].get_parameter("weight").data @= run.whitening  # so that it can read z unwhitened
@@ -141,7 +150,7 @@ def fit_state_head(run: Run, examples: Tensor, negatives: list[Tensor], hidden: 
 def token_gains(run: Run, move: Tensor) -> Tensor:
     """How much each token's logit (..., V) rises when a `move` (..., C) is added to the state.
 
-    gain = (rise - its mean in ordinary text) / the mean of that over the tokens that rise most
+    The frequency-weighted mean is taken off, and the rest is scaled so that the top tokens have 1.
     """
     token_head = run.model.encoder.token_head
     change = F.linear((move @ run.model.state.inverse).to(token_head.dtype), token_head).float()
@@ -167,6 +176,7 @@ def fit(
     """All the heads of some sentences, as they are saved."""
     dreams //= 2 if counters else 1
     dreamed = gather_states(run, examples, dreams, seed)
+    # Each group is a list of texts' states, so that `accuracy` can hold some texts out.
     groups = [[z for _, z in dreamed], list(run.ordinary.chunk(64))]
     if counters:
         groups.append([z for _, z in gather_states(run, counters, dreams, seed)])
@@ -366,7 +376,7 @@ def restore(run: Run, weights: dict[str, Tensor], hidden: int) -> Head:
 
 
 def accuracy(run: Run, groups: list[list[Tensor]], hidden: int) -> float:
-    """The balanced accuracy of a head that is fitted on two thirds of each group's texts."""
+    """Fit on two thirds of the texts, and test the examples against the hardest negatives."""
     seen = [torch.cat([z for i, z in enumerate(group) if i % 3 != 2]) for group in groups]
     unseen = [torch.cat(group[2::3] or group) for group in groups]
     trial = fit_state_head(run, seen[0], seen[1:], hidden)

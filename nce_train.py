@@ -9,8 +9,8 @@ the same prefix, the negatives. So it learns what the language model gets wrong,
 stays frozen. This is Deng, Bakhtin, Ott, Szlam and Ranzato's "Residual Energy-Based Models for Text
 Generation" (2020), but with an E that is linear in a few features.
 
-It is trained twice here. The reduced version is a toy that shows the loss at work: it reads both
-kinds of text from a small model-written file, and its features only count words. The real version
+There are two versions here. The reduced one is a toy that shows the loss at work: it reads both
+kinds of text from a small model-written file, and its features only count words. The real one
 samples the negatives from a trained model, and also uses that model's states.
 
     python nce_train.py --demo                     # reduced
@@ -48,7 +48,7 @@ from wm import sample
 FEATURES = ("on_prefix", "variety", "ends_sentence", "repeats", "repeated_pairs", "incoherence")
 SHORT_WORD = 3  # letters; words this short, such as "the", are taken to have no content
 PREFIX, CONTINUATION = 16, 32  # tokens of each example in real training
-SURPRISES = 3  # numbers that follow the state in a token's features: see `token_features`
+SURPRISES = 3  # a token's features are its state, and this many numbers on how likely it was
 LEXICON_CHARACTERS = 5_000_000  # of the corpus are read to collect its words and word pairs
 PENALTIES = (0.003, 0.03, 0.3, 3.0)  # L2 penalties on the state's weights; validation picks one
 
@@ -66,6 +66,7 @@ def lexical_features(prefix: str, text: str) -> list[float]:
     pairs = list(pairwise(words))
     content = {word for word in words if len(word) > SHORT_WORD}
     on_prefix = content & set(re.findall(r"\w+", prefix.lower()))
+    # A crude sign of word salad: a word twice in a row, or two short words with no content.
     stumbles = [a == b or max(len(a), len(b)) <= SHORT_WORD for a, b in pairs]
     return [
         len(on_prefix) / max(1, len(words)),
@@ -367,7 +368,7 @@ class Residual:
     def __call__(self, prompt: list[int], text: list[int], per_token: Tensor) -> Tensor:
         """E(prompt, text), given the `token_features` (T, C + 3) of each of its tokens.
 
-        A long text is judged in pieces as long as training's, and gets their mean.
+        A text that is longer than training's is judged in pieces, and gets their mean.
         """
         prefix = prompt[-PREFIX:]
         tokens = torch.tensor(prefix + text, device=per_token.device)

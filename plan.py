@@ -6,26 +6,34 @@
     guardrail        how near the state and the token are to the forbidden examples
     implausibility   gamma * -log p(token), so a smaller gamma steers harder
     echo             a repetition penalty
-    residual         gamma * nce_train.py's judgement of the text, for each token, if it is trained
+    residual         gamma * nce_train.py's energy of the whole text / 32 tokens, if it is trained
 
-The search writes a few texts side by side, called drafts, as a particle filter does. For each draft
-it samples some candidates for the next token, the predictor imagines the state after each, and it
-takes
+The search writes a few texts side by side, called drafts. For each draft it samples some candidates
+for the next token, and the predictor imagines the state after each. It takes the candidate with the
+least
 
-    the candidate with the least   task + guardrail + echo - gamma * (log q + temperature * noise)
+    task + guardrail + echo + gamma * -log p - gamma * temperature * noise
 
-among those that the language model finds plausible. q is the distribution that the candidates come
-from, which by default is the model's own p. The noise is Gumbel noise, so with no costs this is an
-ordinary sample. The encoder then reads the chosen token, and the draft's energy grows by the same
-terms, now on the real state. Every few tokens, the better drafts replace the worse.
+among those that the language model finds plausible. That is the token's share of E, plus Gumbel
+noise, so with no costs it is an ordinary sample. Here is a made-up choice after "Yesterday we":
+
+    candidate    task   gamma * -log p   total, before the noise
+    " went"      0.9    0.2              1.1
+    " played"    0.5    0.4              0.9   <- taken
+    " goal"      0.1    1.2              too unlikely to be considered
+
+The encoder then reads that token, and the draft's energy grows by the same terms, now on the real
+state. Every few tokens, the better half of the drafts replace the worse. Steered text is also
+sampled at a lower temperature than free text.
 
 Planning by imagined states follows LeCun's "A Path Towards Autonomous Machine Intelligence" (2022).
 Candidates are drawn by the Gumbel top-k trick (Kool et al., 2019). The `gradient` mode is a kin of
 PPLM (Dathathri et al., 2020), and `mpc` is random shooting, as in PETS (Chua et al., 2018).
 
 The file has the settings, the drafts, the energy, the loop, five modes, and the command line, in
-that order. `search` is the loop, which corresponds to nanoGPT's `generate`. A mode is a way to make
-q. The default one, called `energy`, is the search described above.
+that order. `search` is the loop, which corresponds to nanoGPT's `generate`. A mode gives the
+distribution q that candidates are drawn from, and log q then stands for log p in the formula. The
+default mode, `energy`, has q = p.
 
     python plan.py --mode energy --gamma 0.1
     python plan.py --task cooking --guard no-numbers --prompt "Yesterday we"
@@ -61,7 +69,7 @@ CANDIDATES = 16  # more candidates steer harder, and imagining their states is c
 BLOCK = 4  # tokens between prunings; with fewer, a draft is dropped before its new topic pays off
 ECHO = 0.4  # the cost of a repeat; without it, the text of lowest energy is a loop
 VETO = 2.0  # the cost of a token that a guardrail forbids, which is enough to overrule a task
-# The numbers of the other modes.
+# The numbers of the `gradient` and `mpc` modes. A route is a sequence of imagined tokens.
 PUSH = 0.7  # the most that the gradient can take off a token's cost
 ROUTE = 3  # steps that mpc imagines after the next token, by default
 ROUTES = 128  # routes that mpc imagines for each token; more find a better one, but take longer
@@ -103,7 +111,7 @@ class Planner:
     residual: Residual | None = None
     terms: list[Term] = field(default_factory=lambda: list(TERMS))
     draft_terms: list[Term] = field(default_factory=lambda: list(DRAFT_TERMS))
-    # These terms choose only among likely tokens. Any other can force one: see `plausible`.
+    # The terms that may not override min-p sampling. Any other term may: see `plausible`.
     floored: list[Term] = field(default_factory=lambda: [task, implausibility, echo])
 
     def __post_init__(self) -> None:
@@ -402,8 +410,9 @@ def search(planner: Planner, drafts: Drafts) -> Iterator[Step]:
         if settings.candidates > 1 and any(planned):
             states = rollout(planner, drafts, futures(planner, drafts, candidates))
             costs = token_energy(planner, drafts, candidates, states)
-            luck = (scores - drafts.log_p).gather(1, candidates)  # -gamma * log p is in the costs
-            totals = costs.sum(0) - planner.gamma * luck
+            # What the scores add to log p. By default that is only temperature * noise.
+            extra = (scores - drafts.log_p).gather(1, candidates)
+            totals = costs.sum(0) - planner.gamma * extra
             totals = totals.where(plausible(planner, drafts, candidates, costs), torch.inf)
             order = totals.argsort(dim=1, stable=True)
             ranked = candidates.gather(1, order).where(is_open, candidates)
@@ -429,7 +438,7 @@ def gate(planner: Planner, drafts: Drafts, noise: Tensor) -> list[bool]:
     """For each row, whether to plan this token. Where the gate is shut, it is a sample from p.
 
     The gate opens if the entropy of p is above a threshold, or if a guardrail objects to the token
-    that would be sampled. By default the threshold is 0, so every token is planned.
+    that would be sampled. With a task, the default threshold is 0, so every token is planned.
     """
     live = [drafts.settings.mode != "free" and not limit.done for limit in drafts.limits]
     if not (any(live) and drafts.settings.threshold):
@@ -512,7 +521,7 @@ def mpc(planner: Planner, drafts: Drafts) -> Tensor:
     and the other terms only its first token. The rest of the route is thrown away, and for the next
     token new routes are imagined from the real state.
     """
-    # A route begins with one of the likeliest tokens, and the real p has to find that plausible.
+    # A route begins with one of the cheapest tokens, and the real p has to find that plausible.
     _, costs = every_token(planner, drafts)
     likeliest = (drafts.bonus - costs.sum(0) / planner.gamma).topk(CANDIDATES).indices  # (R, K)
     z = futures(planner, drafts, likeliest)
@@ -561,7 +570,7 @@ def push(planner: Planner, drafts: Drafts, z: Tensor) -> Tensor:
 
 @per_run
 def covariance(run: Run) -> Tensor:
-    """(C, C) of ordinary states. A gradient times this is a move like those of real states."""
+    """(C, C) of ordinary states, damped. A gradient times this is a move like a real state's."""
     return (run.whitening @ run.whitening).cpu().inverse().to(run.device)
 
 
@@ -708,7 +717,7 @@ def planner_from(args: argparse.Namespace, open_run: Callable[..., Run]) -> Plan
 
 
 def compare(planner: Planner, seed: int, print_text: Callable[[Planner, str, int], None]) -> None:
-    """Show free text beside steered text, so that the difference can be seen."""
+    """Show plain samples beside steered text, which is also cooler and has fewer repeats."""
     for cost in planner.tasks:
         say(f"the task '{cost.name}' has these examples: {' '.join(cost.examples[:3])}")
     unsteered = Planner(planner.run, mode="free", temperature=planner.temperature)

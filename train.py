@@ -7,7 +7,8 @@ state from the present one and a token. The squared error asks the imagined stat
 real one. The KL divergence asks both to say the same about the token after that, which is what a
 planner needs. The error also pulls on the encoder, which so learns to keep what lasts, such as the
 subject. It would be smallest if every state were the same, which is called collapse; SIGReg keeps
-the states spread out. The recipe follows Balestriero and LeCun's "LeJEPA" (2025).
+the states spread out, so --sigreg-z is advised. The recipe follows Balestriero and LeCun's "LeJEPA"
+(2025).
 
     python train.py --wm 1 --sigreg-z                     # on the bundled sample
     python train.py --wm 1 --sigreg-z --data my_texts/

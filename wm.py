@@ -5,10 +5,10 @@
     z' = predictor(z, a)      the state that the next token, the action a, would lead to
 
 The predictor is a small fraction of the encoder's size, so a planner can afford to imagine where
-each of many tokens would lead. The critic turns a state into the average of the states that are
-likely to follow it, and a cost head turns that into a number. This is the world model of LeCun's
-"A Path Towards Autonomous Machine Intelligence" (2022), with tokens for actions. SIGReg is from
-Balestriero and LeCun's "LeJEPA" (2025).
+each of many tokens would lead. The critic turns a state into another vector, the average of the
+states that are likely to follow. A cost head turns a state into a number. This is the world model
+of LeCun's "A Path Towards Autonomous Machine Intelligence" (2022), with tokens for actions. SIGReg
+is from Balestriero and LeCun's "LeJEPA" (2025).
 
 Shapes: B texts, T positions, C encoder width (z has the same), V vocabulary.
 Train one with `python train.py --wm 1 --sigreg-z`.
@@ -21,9 +21,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Whitening divides each direction by its standard deviation, which blows up the weakest ones, and
-# those hold mostly noise. So this multiple of the median variance is added to each variance first.
-DAMPING = 3.0
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # attention, given queries, keys and values
 
 
@@ -133,8 +130,12 @@ class Encoder(nn.Module):
 # World model.
 
 
-def whitener(x: Tensor, damping: float = DAMPING) -> Tensor:
-    """ZCA whitening: (x - mean) @ W has variance v / (v + damping * median v) where x has v."""
+def whitener(x: Tensor, damping: float = 3.0) -> Tensor:
+    """ZCA whitening: a matrix that evens out the variance of states (N, C) in different directions.
+
+    A cost head learns better from such states. But the weakest directions hold mostly noise, so
+    `damping` times the median variance is added to each variance before it is divided out.
+    """
     variances, axes = torch.linalg.eigh(x.cpu().T.cov().double())
     damped = variances + damping * variances.median() + 1e-4 * variances.mean()
     scales = (damped * (variances / damped).mean()).rsqrt()
@@ -237,12 +238,12 @@ def surprise(predicted: Tensor, real: Tensor) -> Tensor:
 
 
 def sigreg(z: Tensor, directions: int = 32) -> Tensor:
-    """How far N states (N, ..., C) are from a standard Gaussian (SIGReg).
+    """How far N states (N, ..., C) are from a standard Gaussian: SIGReg, a regulariser.
 
     A predictor's error is smallest when all states are the same; this term forbids that. Along
-    random directions, it compares the states' characteristic function with the Gaussian's (the
-    Epps-Pulley test). All-zero states score 0.40, and Gaussian ones about 1 / N. The paper
-    multiplies this by N, which would make its weight in the loss grow with the batch.
+    random directions, it compares the states' characteristic function, the mean of exp(i t z), with
+    the Gaussian's (the Epps-Pulley test). All-zero states score 0.40, and Gaussian ones about 1 /
+    N. The paper multiplies this by N, which would make its weight in the loss grow with the batch.
     """
     axes = F.normalize(torch.randn(z.size(-1), directions, device=z.device), dim=0)
     t = torch.linspace(0, 3, 17, device=z.device)
@@ -280,7 +281,8 @@ class Critic:
 
     What lasts, such as a text's subject, stays in that mean, and the grammar of the moment averages
     out. With a discount d of 0, it is the present state. Reinforcement learning calls such a mean
-    successor features (Barreto et al., 2017), and this closed form is LSTD's solution.
+    successor features (Barreto et al., 2017), and least-squares temporal-difference learning (LSTD)
+    finds this closed form.
     """
 
     def __init__(self, transition: Tensor, mean: Tensor, discount: float) -> None:
