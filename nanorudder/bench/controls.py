@@ -1,6 +1,7 @@
 """Runs whose predictor knows less, to show what the world model adds.
 
-The critic is made from the predictor, so each of these gets a critic that knows as little.
+The critic is made from the predictor, so each of these gets a critic that knows as little. One that
+sees only the token expects nothing to last, which also weakens a task's pull.
 """
 
 import copy

@@ -69,6 +69,7 @@ def news(run: Run, args: argparse.Namespace) -> tuple[str, Record]:
         "energy, --min-p 0": (run, {"min_p": 0}),
         "energy, a predictor that copies the state": (copying(run), {}),
         "energy, a predictor that sees only the token": (token_only(run), {}),
+        "the same, --discount 0": (token_only(run), {"discount": 0}),
         "mpc": (run, {"mode": "mpc"}),
     }
     openings = read_lines(BENCH / "prompts" / ("story-tune.txt" if args.tune else "test.txt"))
