@@ -43,7 +43,7 @@ def write_group(
     ]
     ban = cases[0].limits.get("ban", ()) if limited else ()
     tasks = [replace(learned(run, name), target=target) for name in cases[0].tasks]
-    guards = [learned(run, name) for name in cases[0].guards]
+    guards = [learned(run, name) for name in cases[0].guards if limited]
     settings.setdefault("residual", "none")
     planner = Planner(run, tasks, guards, **settings)
     return generate(planner, prompts, tokens, seed=seed, ban=ban)

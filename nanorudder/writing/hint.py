@@ -17,6 +17,7 @@ from runs import Run
 from wm import Prefixes, WorldModel
 
 HINT = 0.7  # how far the proposal moves: more is on topic more often, but refers to the examples
+ANSWER_HINT = 1.4  # the same in a chat model's answer, which holds more firmly to its own manner
 SHARE = 0.4  # of its target that a hinted task asks for: more gives the topic, but less sense
 FADE_IN = 10  # tokens of an answer over which the hint grows, so that the facts come first
 HINTED_PROMPT = 32  # tokens of the prompt that follow the hint; from further away it does nothing
@@ -50,8 +51,8 @@ def after_hint(run: Run, hint: str, text: str) -> list[int]:
 
 def strength(planner: Planner, answer: bool, written: int) -> float:
     """How far the proposal moves. A large gamma turns the hint off, as it does all steering."""
-    fade = min(1, written / FADE_IN) if answer else 1
-    return HINT * min(1, GAMMA / planner.gamma) * fade
+    full = ANSWER_HINT * min(1, written / FADE_IN) if answer else HINT
+    return full * min(1, GAMMA / planner.gamma)
 
 
 class Hinted(Prefixes):
