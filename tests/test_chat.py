@@ -64,20 +64,7 @@ def test_hints_and_system_messages_work_without_a_system_role():
     hint = hint_for(planner, plan.choose_settings(planner))
     plain, hinted = map(run.tokenizer.decode, (job.opening, prompts.hinted(run, job.request, hint)))
     assert "be brief\n\nhello" in plain and "we sang" not in plain
-    assert hinted == plain + "we sang a song" and text.satisfied
-
-
-def test_the_hint_leaves_the_start_of_an_answer_to_the_model_and_then_grows():
-    save_chat_model()
-    run, pulls = trained(*TINY_FIT), []
-    planner = Planner(run, [learned(run, ["we sang", "a song"])])
-
-    def watch(progress):
-        pulls.append(progress.drafts.bonus.where(progress.drafts.allowed, 0).abs().mean().item())
-
-    generate(planner, TALK, 12, ignore_eos=True, watch=watch)
-    generate(planner, "hello", 1, watch=watch)
-    assert pulls[0] == 0 < min(pulls[1:])
+    assert "we sang a song\n\na question" in hinted and text.satisfied
 
 
 @pytest.mark.parametrize("mode", ["energy", "free"])

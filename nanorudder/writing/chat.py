@@ -57,10 +57,10 @@ def asked(messages: list[Message]) -> list[int]:
     return [i for i, message in enumerate(messages) if message["role"] == "user"]
 
 
-def with_note(messages: list[Message], note: str) -> list[Message]:
-    """It follows the user's last message, which is near the answer in any template."""
+def with_note(messages: list[Message], before: str, after: str) -> list[Message]:
+    """Notes go round the user's last message, which is near the answer in any template."""
     last = asked(messages)[-1]
-    noted = {"role": "user", "content": messages[last]["content"] + note}
+    noted = {"role": "user", "content": before + messages[last]["content"] + after}
     return [*messages[:last], noted, *messages[last + 1 :]]
 
 

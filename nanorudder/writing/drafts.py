@@ -15,7 +15,7 @@ import plan
 from nanorudder.limits.bans import Ban
 from nanorudder.limits.layer import Layer, find
 from nanorudder.research.variants import Variant
-from nanorudder.writing.hint import Hinted, strength
+from nanorudder.writing.hint import Hinted, pull
 from plan import NEVER, Planner, Prompt, Settings
 from wm import Prefixes
 
@@ -34,22 +34,16 @@ class Drafts(plan.Drafts):
     before: "Drafts"  # as they were before the last token, for whoever watches
 
     def __init__(
-        self,
-        planner: Planner,
-        settings: Settings,
-        prompts: list[Prompt],
-        prefixes: Prefixes,
-        answers: bool,
+        self, planner: Planner, settings: Settings, prompts: list[Prompt], prefixes: Prefixes
     ) -> None:
         super().__init__(planner, settings, prompts, prefixes)
         self.planner = planner
-        self.answers = answers  # whether the texts are a chat model's answers
 
     def read_logits(self) -> None:
         super().read_logits()
         if isinstance(self.prefixes, Hinted):
             hinted = self.prefixes.hinted_logits.where(self.allowed, NEVER).log_softmax(-1)
-            self.bonus = strength(self.planner, self.answers, self.steps) * (hinted - self.log_p)
+            self.bonus = pull(self.planner, self.log_p, hinted)
             if threshold := self.planner.plan_if_entropy:  # a shut gate skips the hint too
                 self.bonus *= torch.special.entr(self.log_p.exp()).sum(-1, True) > threshold
         self.add_to_bonus([limit.wanted() for limit in self.limits])

@@ -3,6 +3,8 @@
 A topic's words are seldom among the model's likeliest, so they would never become candidates. The
 proposal therefore moves from p towards that second reading. This is classifier-free guidance
 (Sanchez et al., 2023). The energy's implausibility is still that of the first reading.
+
+Shapes: R rows, V vocabulary.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,9 +19,7 @@ from runs import Run
 from wm import Prefixes, WorldModel
 
 HINT = 0.7  # how far the proposal moves: more is on topic more often, but refers to the examples
-ANSWER_HINT = 1.4  # the same in a chat model's answer, which holds more firmly to its own manner
 SHARE = 0.4  # of its target that a hinted task asks for: more gives the topic, but less sense
-FADE_IN = 10  # tokens of an answer over which the hint grows, so that the facts come first
 HINTED_PROMPT = 32  # tokens of the prompt that follow the hint; from further away it does nothing
 
 
@@ -49,10 +49,9 @@ def after_hint(run: Run, hint: str, text: str) -> list[int]:
     return run.encode(hint) + run.tokenizer.encode(f" {text}" if text else "")[-HINTED_PROMPT:]
 
 
-def strength(planner: Planner, answer: bool, written: int) -> float:
-    """How far the proposal moves. A large gamma turns the hint off, as it does all steering."""
-    full = ANSWER_HINT * min(1, written / FADE_IN) if answer else HINT
-    return full * min(1, GAMMA / planner.gamma)
+def pull(planner: Planner, log_p: Tensor, hinted: Tensor) -> Tensor:
+    """What the hint adds to log p (R, V). A large gamma turns it off, as it does all steering."""
+    return HINT * min(1, GAMMA / planner.gamma) * (hinted - log_p)
 
 
 class Hinted(Prefixes):

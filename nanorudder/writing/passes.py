@@ -109,7 +109,7 @@ class Writer:
                 guessing(run, planner.speculate, settings.temperature, starts[0].seed) or encode
             )
         prefixes = encode(run.model, [start.tokens for start in starts], settings.drafts)
-        drafts = Drafts(planner, settings, starts, prefixes, first.request.answer)
+        drafts = Drafts(planner, settings, starts, prefixes)
 
         guards, answer = first.guards, first.request.answer
         tracks = [job.track for job in jobs for _ in range(settings.drafts)]

@@ -11,26 +11,21 @@ NOTE = "\n\nUse these words in your answer: {}."
 NOTE_CONTEXT = 256  # a model with a shorter context has no room for the note
 
 
-def opening(run: Run, request: Request) -> list[int]:
-    """A chat model is told of the required words."""
+def opening(run: Run, request: Request, hint: str = "") -> list[int]:
+    """A chat model is told of the required words, and reads a hint in the last message."""
     if not request.answer:
         return run.encode(request.prompt)
     context = run.model.config.context
     words = ", ".join(group[0] for group in request.require)
     note = NOTE.format(words) if words and context >= NOTE_CONTEXT else ""
-    messages = with_note(request.messages, note)
+    messages = with_note(request.messages, f"{hint}\n\n" if hint else "", note)
     room = min(request.tokens, context // 2)
     return run.tokenizer.chat(fitted(run.tokenizer, messages, context - 1 - room))
 
 
 def hinted(run: Run, request: Request, hint: str, healed: str = "") -> list[int]:
-    """The same after the hint. A chat model reads the hint as the start of its own answer.
-
-    In the user's message, it would get an answer of its own, in place of the question's.
-    """
-    if not request.answer:
-        return after_hint(run, hint, request.prompt.removesuffix(healed))
-    messages = without_healed(request.messages, healed)
-    begun = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
-    answer = {"role": "assistant", "content": f"{hint} {begun}" if begun else hint}
-    return opening(run, replace(request, messages=[*messages, answer]))
+    """The same after the hint."""
+    if request.answer:
+        messages = without_healed(request.messages, healed)
+        return opening(run, replace(request, messages=messages), hint)
+    return after_hint(run, hint, request.prompt.removesuffix(healed))
