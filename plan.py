@@ -101,7 +101,7 @@ class Planner:
     discount: float = 0.9  # how far the critic looks ahead; at 0, a task reads the present state
     horizon: int | None = None  # further steps that are imagined after a candidate
     candidates: int | None = None
-    proposal: str = "free"  # the mode whose q gives the energy mode its candidates
+    proposal: str | None = None  # another mode, whose q then gives the energy mode its candidates
     real: bool | None = None  # True: the encoder gives each candidate's state, which is slower
     imagined: bool = True  # False: no predictor at all, so no critic and no horizon either
     action: bool = True  # False: guardrails judge only states, and not the token itself

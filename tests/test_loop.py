@@ -277,6 +277,8 @@ def test_beside_its_hint_a_task_pulls_as_hard_but_is_met_sooner():
         [found] = generate(Planner(run, [task], discount=0, **settings), " a", 1, heal=False)
         return found.energy["task"]
 
+    task = Cost("b", lambda z: 0 * z[..., 0], examples=[" a"])
+    assert generate(plan.Planner(run, [task]), " a", 1)[0].energy["task"] == pytest.approx(0.4)
     assert lack(0.3) == 0 < lack(0.3, proposal="free")
     steps = [lack(0, proposal=name) - lack(0.1, proposal=name) for name in ("hint", "free")]
     assert steps == pytest.approx([0.1 / 0.65] * 2, abs=1e-3)

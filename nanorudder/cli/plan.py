@@ -33,7 +33,7 @@ ANSWER_TOKENS = 256  # by default, in a conversation
 
 def add_flags(parser: Parser) -> None:
     [proposal] = [action for action in parser._actions if action.dest == "proposal"]
-    proposal.choices, proposal.default = PROPOSALS, Planner.proposal
+    proposal.choices = PROPOSALS
 
     group = parser.add_argument_group("prompts and output (from the package, as are all below)")
     add = group.add_argument

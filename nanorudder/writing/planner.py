@@ -105,4 +105,5 @@ def extended(planner: plan.Planner) -> Planner:
     if isinstance(planner, Planner):
         return planner
     settings: dict[str, Any] = {**vars(planner), "residual": planner.residual or False}
+    settings["proposal"] = planner.proposal or Planner.proposal
     return Planner(**settings)
