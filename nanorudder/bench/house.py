@@ -156,7 +156,7 @@ def house(args: argparse.Namespace) -> tuple[str, Record]:
     if importlib.util.find_spec("matplotlib"):
         from nanorudder.bench.house_picture import draw
 
-        start, *_, goal = world.corners
+        goal, *_, start = world.corners
         draw(world, Planner(run, [tasks[goal]], **MPC), start, goal, args.out / "house.png")
         parts.append(f"The imagined routes and the one taken are in {args.out / 'house.png'}.")
     return "\n\n".join(parts), rows
