@@ -47,6 +47,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import console
@@ -183,6 +184,7 @@ class Drafts:
         self.tokens: list[list[int]] = [[] for _ in rows]  # written so far
         self.steps = 0
         self.z = self.model.state(prefixes.h)  # (R, C) the state after the last token
+        self.mean_z = self.z  # (R, C) the mean of the states so far
         R, C = self.z.shape
         # (R, RECENT) the last tokens of each draft, for echo.
         self.recent = torch.full((R, RECENT), planner.run.tokenizer.eos, device=self.z.device)
@@ -211,6 +213,7 @@ class Drafts:
         self.limits = [self.limits[row] for row in rows]
         index = torch.tensor(rows, device=self.z.device)
         self.z = self.z[index]
+        self.mean_z = self.mean_z[index]
         self.recent = self.recent[index]
         self.paid = self.paid[:, index]
         self.features = self.features[index]
@@ -225,10 +228,14 @@ class Drafts:
 
 def task(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
     """How far from the examples the text is heading, by the critic, on average over the states."""
-    lacks = [torch.zeros_like(tokens, dtype=states.dtype)]
-    lacks += [cost.weight * cost.task(planner.critic(states)).mean(0) for cost in planner.tasks]
-    # Several tasks are combined by their Euclidean norm, so the least satisfied one counts most.
-    return torch.stack(torch.broadcast_tensors(*lacks)).norm(dim=0)
+    total = torch.zeros_like(tokens, dtype=states.dtype)
+    if not planner.tasks:
+        return total
+    # Of several tasks, the one that the draft has served least so far counts most. One task has 1.
+    neglect = torch.stack([cost.task(drafts.mean_z) + 1e-3 for cost in planner.tasks])  # (tasks, R)
+    for cost, share in zip(planner.tasks, F.normalize(neglect.square(), dim=0), strict=True):
+        total = total + share[:, None] * cost.weight * cost.task(planner.critic(states)).mean(0)
+    return total
 
 
 def guardrail(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Tensor:
@@ -362,6 +369,7 @@ def extend(planner: Planner, drafts: Drafts, choices: list[tuple[int, Limit]]) -
         drafts.features = torch.cat((drafts.features, found[:, None]), dim=1)
 
     drafts.z = z
+    drafts.mean_z = drafts.mean_z.lerp(z, 1 / drafts.steps)
     drafts.recent = torch.cat((drafts.recent[:, 1:], tokens[:, None]), dim=1)
     for row, (token, limit) in enumerate(choices):
         if live[row]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from planted import evenly, planted, token
+from planted import evenly, planted, state_is
 
 import plan
 from nanorudder import Cost, Planner, generate, heading
@@ -81,12 +81,10 @@ def test_a_heading_of_one_word_is_close_to_that_word_and_not_to_ordinary_text(ru
 
 
 def test_two_tasks_both_show_though_one_is_easier():
-    """The word " b" meets one task in full. The word " d" meets both a little, and less in sum."""
-    run = planted({"abd": {"b": 0.6, "d": 0.4}})
-    hard = Cost("hard", lambda z: 0.26 * z[..., token("d")])
-    easy = Cost("easy", lambda z: z[..., token("b")] + hard.closeness(z))
-    planner = Planner(run, [easy, hard], discount=0, temperature=0)
-    assert generate(planner, " a", 2, heal=False)[0].text == " d d"
+    run = planted({"abc": {"a": 0.3, "b": 0.6, "c": 0.1}})
+    planner = Planner(run, [state_is("b"), state_is("c")], discount=0)  # here no state lasts
+    texts = generate(planner, [" a"] * 30, 12)
+    assert min(share(texts, "b.*b.*b"), share(texts, "c.*c.*c")) > 0.9
 
 
 @pytest.mark.parametrize("gate", [0, 99])
