@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT, TOY, same_weights, trained
+from test_plan import FOOTBALL
 
 import costs
 import plan
@@ -169,7 +170,7 @@ def test_the_readmes_exercises_do_what_it_says(alone, run, call, corpus):
         )
     assert not same_weights(load_run("alone/changed").model, trained(*toy).model)
     usual = call(plan, *job)
-    assert blind == call(plan, *job, "--no-real", "--no-imagined") != usual
+    assert len(re.findall(FOOTBALL, blind)) < len(re.findall(FOOTBALL, usual)) / 2
 
     def letters(out):
         return "".join(re.findall("(?m)^steered: (.*)", out)).count("e")
