@@ -232,8 +232,9 @@ def task(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Te
     if not planner.tasks:
         return total
     # Of several tasks, the one that the draft has served least so far counts most. One task has 1.
-    neglect = torch.stack([cost.task(drafts.mean_z) + 1e-3 for cost in planner.tasks])  # (tasks, R)
-    for cost, share in zip(planner.tasks, F.normalize(neglect.square(), dim=0), strict=True):
+    neglect = [cost.weight * (cost.task(drafts.mean_z) + 0.01).square() for cost in planner.tasks]
+    shares = F.normalize(torch.stack(neglect), dim=0)  # (tasks, R)
+    for cost, share in zip(planner.tasks, shares, strict=True):
         total = total + share[:, None] * cost.weight * cost.task(planner.critic(states)).mean(0)
     return total
 

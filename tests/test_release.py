@@ -21,7 +21,7 @@ from nanorudder import learned, open_run
 from nanorudder.files.old_formats import load_saved
 from nanorudder.training import command
 from nanorudder.training.scratch import FullTraining
-from nce_train import evidence, open_residual
+from nce_train import open_residual, token_features
 
 pytestmark = pytest.mark.slow
 HINDI = "कमी किताबें"
@@ -120,7 +120,7 @@ def test_its_run_head_and_residual_energy_give_the_same_numbers(stored, call):
     prompt = run.encode("We")  # the release's own text is judged, since a seed now gives another
     h = run.model.encoder(torch.tensor([prompt + tokens]))[0, len(prompt) - 1 :]
     log_p = run.model.logits(h[:-1]).log_softmax(-1)
-    found = evidence(run.model.state(h[1:]), log_p, torch.tensor(tokens))
+    found = token_features(run.model.state(h[1:]), log_p, torch.tensor(tokens))
     assert open_residual(run)(prompt, tokens, found).item() == pytest.approx(energy, abs=1e-3)
     flags = ["--task", "head.pt", "--prompt", "We", "--tokens", 8, "--samples", 2, "--json"]
     assert json.loads(call(plan, "--run", "run", *flags))["energy"]["residual"] != 0

@@ -188,7 +188,7 @@ def test_level_2_plans_the_nearest_chunk_that_it_can_reach_and_the_term_follows_
     assert chunk[2] / chunk.norm() > 0.99 and not best_chunk(run, [task], run.ordinary[:1], 0).any()
     planner = with_subgoal(Planner(run), [task])
     states = run.model.state.z_mean + torch.eye(64) @ run.whitening.inverse()
-    drafts = SimpleNamespace(average=run.ordinary[:1])
+    drafts = SimpleNamespace(z=run.ordinary[:1])
     assert planner.terms[-1](planner, drafts, None, states[None, None]).argmin() == 2
 
 
