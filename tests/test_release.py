@@ -89,8 +89,9 @@ def made(request, tmp_path_factory):
     (home / "corpus/.hidden").mkdir(parents=True)  # each of these is read differently today
     prose = (ROOT / "data/sample/home.jsonl").read_text()[:9000].replace(". ", ".\n\n")
     prose += f"<|endoftext|>{HINDI} " * 30
-    for name in ("a.txt", ".hidden/b.txt", "c.json"):
+    for name in ("a.txt", ".hidden/b.txt"):
         (home / "corpus" / name).write_text(prose, encoding="utf-8")
+    (home / "corpus/c.json").write_text(json.dumps([prose[:500]]))
     (home / "corpus/d.csv").write_text("id;text\n1;Skipped.")
     if FORMATS[request.param] > 1:
         (home / "corpus/c.json").unlink()
