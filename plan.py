@@ -69,6 +69,7 @@ DRAFTS = 4  # more drafts find a lower energy, but the encoder has to read each 
 CANDIDATES = 16  # more candidates steer harder, and imagining their states is cheap
 BLOCK = 4  # tokens between prunings; with fewer, a draft is dropped before its new topic pays off
 ECHO = 0.4  # the cost of a repeat; without it, the text of lowest energy is a loop
+MET = 0.2  # beside other tasks, a task that is met still counts as if it had this cost
 VETO = 2.0  # the cost of a token that a guardrail forbids, which is enough to overrule a task
 # The numbers of the `gradient` and `mpc` modes. A route is a sequence of imagined tokens.
 PUSH = 0.7  # the most that the gradient can take off a token's cost
@@ -232,7 +233,7 @@ def task(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Te
     if not planner.tasks:
         return total
     # Of several tasks, the one that the draft has served least so far counts most. One task has 1.
-    neglect = [cost.weight * (cost.task(drafts.mean_z) + 0.01).square() for cost in planner.tasks]
+    neglect = [cost.weight * (cost.task(drafts.mean_z) + MET).square() for cost in planner.tasks]
     shares = F.normalize(torch.stack(neglect), dim=0)  # (tasks, R)
     for cost, share in zip(planner.tasks, shares, strict=True):
         total = total + share[:, None] * cost.weight * cost.task(planner.critic(states)).mean(0)
