@@ -61,6 +61,7 @@ def test_every_reported_row_has_at_least_100_texts():
         assert sum(len(case.prompts) for case in table.cases) >= 100, name
 
 
+@pytest.mark.slow
 def test_the_sources_experiments_train_a_judge_aside_and_say_what_holds(run, call, monkeypatch):
     monkeypatch.setattr(source, "JUDGE", [*TOY, "--steps", "2"])
     monkeypatch.setattr(source, "TOKENS", 6)
@@ -74,6 +75,7 @@ def test_the_sources_experiments_train_a_judge_aside_and_say_what_holds(run, cal
     assert source.verdict(same, different).startswith("The pattern differs: here b does hold;")
 
 
+@pytest.mark.slow
 def test_the_source_table_takes_a_users_run_task_and_prompts(corpus, call, monkeypatch):
     monkeypatch.setattr(source, "JUDGE", [*TOY, "--steps", "2"])
     monkeypatch.setattr(source, "TOKENS", 4)
@@ -126,6 +128,7 @@ def test_a_blind_sheet_hides_the_methods_and_its_marks_find_them_again(
         blind.read_marks(Path("kind"), 25)
 
 
+@pytest.mark.slow
 def test_the_maps_table_trains_each_preset_once(corpus, call, monkeypatch, offline_judges):
     flags = ["maps", "--most", 3, "--data", corpus, "--rows", "wm0.1n2-sz1-lat1o"]
     flags += ["--train", " ".join([*TOY, "--context", "48", "--steps", "3"])]

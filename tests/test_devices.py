@@ -75,6 +75,7 @@ def steers_in_every_mode(run):
             assert text.energy["implausibility"] == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.slow
 def test_training_resuming_heads_and_all_modes_run_on_a_gpu(device, corpus, call):
     parts = ["--level2", "learned", "--zeta", "4", "--memory", "--dino", "1", "--rudder"]
     flags = [*TOY, "--sigreg-z", "--data", str(corpus), *parts, "--device", device]
@@ -98,6 +99,7 @@ def test_training_resuming_heads_and_all_modes_run_on_a_gpu(device, corpus, call
     )
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_and_its_residual_energy_run_on_a_gpu(device, call):
     save_random()
     save_tokenizer()

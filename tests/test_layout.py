@@ -100,6 +100,7 @@ def alone(tmp_path):
     return alone
 
 
+@pytest.mark.slow
 def test_alone_the_scripts_train_resume_and_say_what_needs_the_package(alone, corpus, call):
     Path("a.csv").write_text("text\nA sentence.")
     toy, code = ["train.py", *TOY, "--context", 48, "--steps", 2], "data/sample/code.jsonl"
@@ -128,6 +129,7 @@ def test_alone_the_scripts_train_resume_and_say_what_needs_the_package(alone, co
     assert "residual" in call(plan, "--run", "alone/sample", "--task", "music", "--json")
 
 
+@pytest.mark.slow
 def test_alone_the_scripts_write_what_the_whole_checkout_writes(alone, run, call):
     shutil.copytree(run.folder, "alone/run", ignore=shutil.ignore_patterns("heads"))
     asked = ["--prompt", "Yesterday we", "--tokens", run.model.config.context + 12, "--ignore-eos"]
@@ -149,6 +151,7 @@ def test_alone_the_scripts_write_what_the_whole_checkout_writes(alone, run, call
     assert not any(character.isdigit() for character in digits.removeprefix("It was in 19"))
 
 
+@pytest.mark.slow
 def test_the_readmes_exercises_do_what_it_says(alone, run, call, corpus):
     diffs = re.findall(r"```diff\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     for n, diff in enumerate(diffs):

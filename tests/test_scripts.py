@@ -16,6 +16,7 @@ SCRIPTS |= {"console", "disk", "corpus", "runs", "launch", "report"}
 FOLDERS = {"nanorudder", "bin", "__pycache__"}
 
 
+@pytest.mark.slow
 def test_plan_uses_the_latest_run_and_shows_free_beside_steered_text(home):
     done = script("plan.py", "--mode", "energy", "--gamma", 0.1, cwd=home)
     assert "wm1-sz1" in done.stderr and "football" in done.stderr
@@ -23,6 +24,7 @@ def test_plan_uses_the_latest_run_and_shows_free_beside_steered_text(home):
     assert len(free) == len(steered) == 3 and free != steered
 
 
+@pytest.mark.slow
 def test_costs_judges_the_json_of_plan(home, tmp_path):
     written = script("plan.py", "--task", "football", "--prompt", "We", "--json", cwd=home).stdout
     contract = "prompt text token_ids seconds planned_fraction surprise predicted_energy"

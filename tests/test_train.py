@@ -401,6 +401,7 @@ def test_open_run_chooses_the_device_as_the_scripts_do(corpus, monkeypatch):
 
 
 @pytest.mark.parametrize("alone", [False, True])
+@pytest.mark.slow
 def test_a_copy_runs_its_own_code_and_keeps_and_logs_a_new_flag_and_loss_term(corpus, alone):
     source = (ROOT / "train.py").read_text()
     edits = {
