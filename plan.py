@@ -235,8 +235,9 @@ def task(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Te
     # Of several tasks, the one that the draft has served least so far counts most. One task has 1.
     neglect = [cost.weight * (cost.task(drafts.mean_z) + MET).square() for cost in planner.tasks]
     shares = F.normalize(torch.stack(neglect), dim=0)  # (tasks, R)
+    ahead = planner.critic(states)
     for cost, share in zip(planner.tasks, shares, strict=True):
-        total = total + share[:, None] * cost.weight * cost.task(planner.critic(states)).mean(0)
+        total = total + share[:, None] * cost.weight * cost.task(ahead).mean(0)
     return total
 
 
