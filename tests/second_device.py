@@ -5,13 +5,17 @@ and raise wherever CUDA would. The mode also notes each time that the host would
 and the size of each copy from the host.
 """
 
+from contextlib import ExitStack
+from importlib import import_module
+from unittest.mock import patch
+
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 DEVICE = torch.device("lazy", 0)  # a device type that every build knows, and nothing here uses
-CPU_GENERATOR = torch.Generator
+DEVICE_TYPES = ["cpu", DEVICE.type]
 INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")  # these take CPU indices
 WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount")
 
@@ -46,12 +50,20 @@ class Remote(torch.Tensor):
         raise RuntimeError("used outside SecondDevice")
 
 
-class Generator(CPU_GENERATOR):
-    """Stands for a generator that was made for the second device."""
+# These two take the place of torch's own. They have to be classes, since a library that is first
+# imported meanwhile may name them in its annotations.
 
 
-def generator(device="cpu"):
-    return Generator() if torch.device(device).type == DEVICE.type else CPU_GENERATOR(device)
+class Generator(torch.Generator):
+    def __new__(cls, device="cpu"):
+        self = super().__new__(cls)
+        self.is_remote = torch.device(device).type == DEVICE.type
+        return self
+
+
+class Autocast(torch.autocast):
+    def __init__(self, device_type, *rest, **more):
+        super().__init__("cpu", *rest, **more)
 
 
 class Kernels(TorchDispatchMode):
@@ -94,23 +106,28 @@ class SecondDevice(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.waits, self.copies = [], []
-        self.kernels = Kernels(self.waits, self.copies)
+        self.surroundings = ExitStack()
 
     def __enter__(self):
-        torch.Generator = generator
-        self.kernels.__enter__()
+        enter = self.surroundings.enter_context
+        enter(patch.multiple(torch, Generator=Generator, autocast=Autocast))
+        optimizers = import_module("torch.optim.optimizer")  # its fused AdamW checks the device
+        enter(
+            patch.object(optimizers, "_get_fused_kernels_supported_devices", lambda: DEVICE_TYPES)
+        )
+        enter(Kernels(self.waits, self.copies))
         return super().__enter__()
 
     def __exit__(self, *error):
         super().__exit__(*error)
-        self.kernels.__exit__(*error)
-        torch.Generator = CPU_GENERATOR
+        self.surroundings.close()
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         """Tensors from lists are made below the dispatcher, so they are made here instead."""
         kwargs = kwargs or {}
         there = kwargs.get("device") == DEVICE or any(isinstance(x, Remote) for x in args)
-        if there and not isinstance(kwargs.get("generator"), (Generator, type(None))):
+        generator = kwargs.get("generator")
+        if there and generator is not None and not getattr(generator, "is_remote", False):
             raise RuntimeError("a CPU's generator cannot fill a tensor on another device")
         if function is torch.tensor and kwargs.get("device"):
             return function(*args, **kwargs | {"device": None}).to(kwargs["device"])

@@ -2,7 +2,6 @@
 
 import re
 from functools import partial
-from importlib import import_module
 from itertools import zip_longest
 
 import pytest
@@ -35,10 +34,6 @@ def device(request, monkeypatch):
             pytest.skip("needs a GPU")
         yield "cuda"
         return
-    autocast = torch.autocast  # which knows only the real devices
-    monkeypatch.setattr(torch, "autocast", lambda _, *rest, **more: autocast("cpu", *rest, **more))
-    optimizers = import_module("torch.optim.optimizer")  # and so does the fused AdamW
-    monkeypatch.setattr(optimizers, "_get_fused_kernels_supported_devices", lambda: ["cpu", "lazy"])
     with SecondDevice():
         yield str(DEVICE)
 
@@ -57,6 +52,12 @@ def test_the_second_device_refuses_what_cuda_refuses():
         assert not second.waits
         assert (2 * x).tolist() == [2, 2] and len(second.waits) == 1
         assert not second.copies and x.new_tensor([1]).tolist() and len(second.copies) == 1
+
+
+def test_a_library_can_name_torchs_classes_in_its_annotations_on_the_second_device():
+    with SecondDevice():
+        assert isinstance(torch.Generator(DEVICE), torch.Generator | None)
+        assert isinstance(torch.autocast(DEVICE.type, enabled=False), torch.autocast | None)
 
 
 def steers_in_every_mode(run):

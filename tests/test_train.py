@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import uuid
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -359,12 +358,7 @@ def test_steps_use_tf32_and_leave_the_callers_setting_alone(corpus, monkeypatch)
 
 
 @pytest.fixture
-def second(monkeypatch):
-    """Autocast and the fused AdamW know only the real devices."""
-    autocast = torch.autocast
-    monkeypatch.setattr(torch, "autocast", lambda _, *rest, **more: autocast("cpu", *rest, **more))
-    optimizers = import_module("torch.optim.optimizer")
-    monkeypatch.setattr(optimizers, "_get_fused_kernels_supported_devices", lambda: ["cpu", "lazy"])
+def second():
     with SecondDevice() as second:
         yield second
 
