@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from planted import evenly, planted, state_is
+from planted import V, evenly, planted, state_is, token
 
 import plan
 from nanorudder import Cost, Planner, generate, heading
@@ -93,6 +93,17 @@ def test_a_guardrail_holds_even_when_the_gate_is_shut(run, no_numbers, mode, gat
     assert share(generate(Planner(run), NUMBER_PROMPTS, 16), r"\d") > 0.3
     planner = Planner(run, guards=[no_numbers], mode=mode, plan_if_entropy=gate)
     assert share(generate(planner, NUMBER_PROMPTS, 16), r"\d") == 0
+
+
+@pytest.mark.parametrize("tasks", [[], [state_is("a")]], ids=["alone", "beside a task"])
+@pytest.mark.parametrize("mode", STEERING)
+def test_a_ban_does_not_drive_a_text_to_what_a_guardrail_forbids(mode, tasks):
+    """There are more banned words than candidates, and the next likeliest word is forbidden."""
+    banned = "abcdefghijklmnopqrst"
+    run = planted({banned + "xy": evenly(banned, 0.999) | {"x": 9e-4, "y": 1e-4}})
+    no_x = Cost("x", actions=torch.eye(V)[token("x")])
+    texts = generate(Planner(run, tasks, [no_x], mode=mode), [" a"] * 4, 3, ban="[a-t]")
+    assert [text.text for text in texts] == [" y y y"] * 4
 
 
 def test_the_gate_plans_less_as_its_threshold_rises(run, football):

@@ -72,13 +72,24 @@ class Drafts(plan.Drafts):
         rows = ranked.where(self.allowed.gather(1, ranked), -1).tolist()
         return [self.first_allowed(row, best, scores[row]) for row, best in enumerate(rows)]
 
+    def vetoed(self) -> Tensor:
+        """(V,) whether each token is a keyword of a guardrail that steers."""
+        tokens = torch.arange(self.log_p.size(1), device=self.z.device)
+        steers = self.settings.mode != "free" and self.planner.action
+        guards = self.planner.guards if steers else ()
+        return sum((cost.keyword(tokens) for cost in guards), 0 * tokens) > 0
+
     def first_allowed(self, row: int, best: list[int], scores: Tensor) -> tuple[int, Layer]:
         limit = self.limits[row]
 
         def in_order() -> Iterator[int]:
-            yield from (token for token in best if token >= 0)
+            yield from (token for token in best[:1] if token >= 0)
+            # The search may have asked the guardrails about no other, so their keywords go last.
+            vetoed = self.vetoed()
+            yield from (token for token in best[1:] if token >= 0 and not vetoed[token])
             by_p = self.log_p[row].argsort(descending=True)  # which settles the ties
             order = by_p[scores[by_p].argsort(descending=True, stable=True)]
+            order = order[vetoed[order].int().argsort(stable=True)]
             allowed = order[self.allowed[row, order]].tolist()
             yield from allowed[:LIKELY]
             yield from filter(set(allowed).__contains__, limit.wanted())
