@@ -15,6 +15,9 @@ from test_plan import FOOTBALL, PROMPTS, share
 import plan
 from nanorudder import InputError, Planner, generate, stream
 from nanorudder.limits import grammars, patterns
+from nanorudder.limits.closing import closing
+from nanorudder.limits.layer import after_all
+from nanorudder.writing.generate import prepare
 from plan import MODES
 
 FIELDS = {"name": {"type": "string", "minLength": 3}, "age": {"type": "integer", "minimum": 10}}
@@ -110,6 +113,16 @@ def test_a_pattern_closes_when_there_is_room(asked):
         jsonschema.validate(json.loads(text.text), asked["schema"])
     else:
         assert re.fullmatch(asked["match"].replace(r"\p{Greek}", r"[^\0-~]"), text.text)
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"],
+)
+def test_a_string_of_any_format_can_be_closed_by_force(form):
+    grammar = prepare(RAMBLING, "\n", schema={"type": "string", "format": form})[0].start
+    _, tokens = closing(grammar, ())
+    assert after_all(grammar, tokens).satisfied
 
 
 def test_on_a_base_model_one_space_may_join_the_prompt_and_the_match():

@@ -16,7 +16,8 @@ from nanorudder.limits.layer import Layer, after_all, find
 from nanorudder.limits.patterns import CLOSING, Pattern
 from nanorudder.limits.spelling import spelled
 
-CLOSERS = '"a}],.\n 01Ab'  # in the order tried
+# In the order tried. 1 comes before 0, since no year is 0000. Times, emails and URIs need the rest.
+CLOSERS = '"a}],.\n 10AbZ@SD:'
 FILLER = 8  # characters at a time, where nothing is wanted but length
 MOST_MOVES = 200
 MOST_IDLE = 32  # moves that only add length
