@@ -631,6 +631,9 @@ def warn_of_unused(planner: Planner, settings: Settings) -> None:
     """Say what was asked for, if the search will never read it."""
     if planner.mode == "free" and planner.guards:
         say("warning: not used by --mode free: --guard")
+    chooses = planner.mode == "energy" and planner.proposal != "gradient"
+    if chooses and planner.candidates == 1 and (planner.has_aim or planner.guards):
+        say("warning: --candidates 1 leaves a task or a guardrail no choice of tokens")
     if settings.drafts == 1 and (planner.residual or planner.draft_terms != DRAFT_TERMS):
         what = "the residual energy" if planner.residual else "a term on whole drafts"
         say(f"warning: not used without a --task, --mode energy and several --drafts: {what}")

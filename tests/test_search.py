@@ -192,6 +192,19 @@ def test_a_guardrail_that_the_free_mode_does_not_use_is_named(run, no_numbers, c
     assert not capsys.readouterr().err
 
 
+def test_an_unused_guardrail_is_named_with_samples_too(run, monkeypatch, capsys):
+    flags = ["--run", str(run.folder), "--guard", "no-numbers", "--mode", "free", "--samples", "2"]
+    monkeypatch.setattr(sys, "argv", ["plan.py", *flags, "--prompt", "We", "--tokens", "2"])
+    plan.main()
+    assert capsys.readouterr().err.count("not used by --mode free: --guard") == 1
+
+
+@pytest.mark.parametrize("proposal", ["hint", "gradient"])
+def test_one_candidate_is_warned_of_unless_the_proposal_steers(run, no_numbers, capsys, proposal):
+    generate(Planner(run, guards=[no_numbers], candidates=1, proposal=proposal), "We", 2)
+    assert ("no choice of tokens" in capsys.readouterr().err) == (proposal != "gradient")
+
+
 def test_a_term_on_whole_drafts_is_named_if_there_is_only_one_draft(run, capsys):
     generate(Planner(run, draft_terms=[lambda _, drafts: drafts.z[:, 0]], drafts=1), "We", 2)
     assert "a term on whole drafts" in capsys.readouterr().err

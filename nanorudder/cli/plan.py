@@ -19,7 +19,7 @@ from nanorudder.cli.trace import print_trace
 from nanorudder.files.prompts import read_prompts
 from nanorudder.research.rudder import with_rudder
 from nanorudder.research.subgoals import with_subgoal
-from nanorudder.writing.generate import pieces, prepare, write
+from nanorudder.writing.generate import pieces, prepare, warn_of_unused, write
 from nanorudder.writing.jobs import Job
 from nanorudder.writing.planner import PROPOSALS, Planner, extended
 from nanorudder.writing.requests import check_against, requests_of
@@ -181,6 +181,7 @@ def print_finished(planner: Planner, jobs: list[Job], args: argparse.Namespace) 
         print(json.dumps(job.result.record()) if args.json else f"{text}\n", flush=True)
 
     if args.samples > 1:
+        warn_of_unused(replace(planner, residual=False), jobs)  # that chooses among the samples
         for job in jobs:
             emit(best_of(planner, job.request, args.samples))
         return
