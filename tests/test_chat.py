@@ -67,6 +67,14 @@ def test_hints_and_system_messages_work_without_a_system_role():
     assert "we sang a song\n\na question" in hinted and text.satisfied
 
 
+def test_only_the_energy_mode_reads_the_proposal():
+    save_chat_model()
+    run = trained(*TINY_FIT)
+    for mode, hint in (("energy", ""), ("mpc", "we sang")):
+        planner = Planner(run, [learned(run, ["we sang"])], mode=mode, proposal="free")
+        assert hint_for(planner, plan.choose_settings(planner)) == hint
+
+
 @pytest.mark.parametrize("mode", ["energy", "free"])
 def test_an_answer_is_told_of_its_required_words_and_hurried_only_when_it_is_late(mode):
     save_chat_model()

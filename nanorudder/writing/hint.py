@@ -26,7 +26,8 @@ HINTED_PROMPT = 32  # tokens of the prompt that follow the hint; from further aw
 def hint_for(planner: Planner, settings: Settings) -> str:
     """The tasks' examples, in turns, as far as the model has room for them."""
     run = planner.run
-    if settings.mode not in ("energy", "mpc") or planner.proposal != "hint" or not run.pretrained:
+    is_hinted = settings.mode == "mpc" or (settings.mode, planner.proposal) == ("energy", "hint")
+    if not (is_hinted and run.pretrained):
         return ""
     turns = zip_longest(*(cost.examples for cost in planner.tasks))
     examples = " ".join(line for turn in turns for line in turn if line)
