@@ -169,6 +169,19 @@ def test_a_spreadsheets_cell_of_several_lines_is_one_prompt(cells, mark):
     assert [record["prompt"] for record in read_prompts(path)] == cells
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        'prompt\n"Get out\nYesterday we\nHe was 6 feet 2"',
+        'prompt,require\n"Get out,\nYesterday we,\nHe was 6 feet 2",bread',
+        'prompt,require\n"Get out,dog\nYesterday we,river\nHe was 6 feet 2",bread\n"Two\nlines",cat',
+    ],
+)
+def test_rows_that_might_be_one_cell_are_never_joined_in_silence(rows, capsys):
+    read_prompts(written("a.csv", rows))
+    assert "a.csv, line 4: a quoted cell of several lines" in capsys.readouterr().err
+
+
 def written(name, content):
     Path(name).write_text(content, encoding="utf-8")
     return Path(name)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import disk
-from console import InputError
+from console import InputError, say
 from disk import OtherContents, Records
 
 TABLES = (".csv", ".tsv")
@@ -72,6 +72,9 @@ def table_records(path: Path, text: str, key: str) -> Records:
     for name in (key, "require", "end_with", "match", "schema"):
         if header.count(name) > 1:
             raise InputError(f'{path} has more than one "{name}" column')
+    # Two stray quotation marks can look exactly like a cell of several lines.
+    if long := [place for place, row in rows if any("\n" in cell for cell in row)]:
+        say(f"{long[0]}: a quoted cell of several lines ends here; rows with one: {len(long):,}")
     for place, row in rows[1:]:
         if any(row[len(header) :]):
             raise InputError(f"{place}: more cells than the header {header} has")
