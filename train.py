@@ -55,7 +55,7 @@ WARMUP_STEPS = 30
 AVERAGE_OVER = 0.1  # the average reaches back over about this share of the steps so far
 BACKGROUND_STATES = 8192  # states of ordinary text that a run keeps: costs.py's negative examples
 PRINT_EVERY = 25
-FIRST_SAVE = 10  # early, so that a fault in saving shows at once
+EARLY_SAVES = (10, 25, 50)  # on a small corpus, the best weights may be this early
 SAVE_EVERY = 100
 Losses = dict[str, Tensor]  # the terms of the loss by name, each times its weight
 
@@ -303,7 +303,7 @@ class Training:
             while self.step < args.steps:
                 self.take_step()
                 stops = self.should_stop()
-                saves = self.step in (FIRST_SAVE, args.steps) or self.step % SAVE_EVERY == 0
+                saves = self.step in (*EARLY_SAVES, args.steps) or self.step % SAVE_EVERY == 0
                 if saves or stops or self.step % PRINT_EVERY == 0:
                     self.print_progress(self.step - first_step, start)
                 if saves or stops:
