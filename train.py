@@ -152,7 +152,7 @@ class Training:
     def __init__(self, args: argparse.Namespace, folder: Path, saved: dict | None = None) -> None:
         """A new training, or one that resumes from what was `saved` in its folder."""
         args.dtype = str(console.number_format(args.dtype, args.device)).removeprefix("torch.")
-        args.data = args.data and str(Path(args.data).resolve())  # for a resume from elsewhere
+        args.data = args.data and str(Path(args.data).absolute())  # for a resume from elsewhere
         self.args = args
         self.folder = folder
         self.corpus = self.open_corpus(runs.stored_tokenizer(saved) if saved else None)

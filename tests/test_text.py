@@ -174,7 +174,7 @@ def test_a_spreadsheets_cell_of_several_lines_is_one_prompt(cells, mark):
     [
         'prompt\n"Get out\nYesterday we\nHe was 6 feet 2"',
         'prompt,require\n"Get out,\nYesterday we,\nHe was 6 feet 2",bread',
-        'prompt,require\n"Get out,dog\nYesterday we,river\nHe was 6 feet 2",bread\n"Two\nlines",cat',
+        'prompt,require\n"Get out,dog\nYesterday we,river\nHe was 6 feet 2",bread\n"A\nb",cat',
     ],
 )
 def test_rows_that_might_be_one_cell_are_never_joined_in_silence(rows, capsys):

@@ -213,6 +213,13 @@ def test_a_bare_resume_takes_the_run_and_not_its_backup(corpus):
         trained("--resume")
 
 
+def test_a_link_is_read_by_its_own_suffix():
+    shutil.copy(disk.DATA / "sample/music.jsonl", "3fa9c1")  # as in the hub's cache
+    Path("link.jsonl").symlink_to("3fa9c1")
+    expected = toy(disk.DATA / "sample/music.jsonl", "--steps", 1)
+    assert same_weights(expected.model, toy("link.jsonl", "--steps", 1).model)
+
+
 def test_a_corpus_that_has_moved_can_be_resumed(corpus):
     whole = toy(corpus, "--steps", 4)
     toy(corpus, "--steps", 2)
