@@ -40,7 +40,10 @@ def corpus_path(name: str | None) -> Path:
 
 
 def corpus_files(path: Path) -> tuple[list[Path], list[Path]]:
-    """The files to read, and those to skip: hidden, installed, empty, or of another type."""
+    """The files to read, and those to skip: hidden, installed, empty, or of another type.
+
+    A run may lie inside its corpus's folder, and its log is of another type too.
+    """
     files = [path] if os.path.exists(path) else []
     skipped: list[Path] = []
     if os.path.isdir(path):
@@ -49,7 +52,9 @@ def corpus_files(path: Path) -> tuple[list[Path], list[Path]]:
             names = file.relative_to(path).parts
             hidden = any(name.startswith(".") or name in INSTALLED for name in names)
             known = file.suffix.lower() in (*PROSE, *CODE, *disk.READERS)
-            (files if known and not hidden and file.stat().st_size else skipped).append(file)
+            is_log = file.match("log*.csv") and file.with_name("run.pt").exists()
+            is_text = known and not (hidden or is_log) and file.stat().st_size > 0
+            (files if is_text else skipped).append(file)
     if not files:
         kinds = f".txt, .md, {', '.join(disk.READERS)} or source code"
         raise InputError(f"found no text at {path} ({kinds})")

@@ -207,7 +207,7 @@ def json_lines(path: Path, text: str, key: str) -> Records:
 
 
 def not_here(path: Path, text: str, key: str) -> Records:
-    needs_package(f"reading {path}")
+    needs_package(f"{path}: this kind of file")
 
 
 # How each kind of file with records is read. Importing the package fills in the last three.

@@ -220,6 +220,14 @@ def test_a_link_is_read_by_its_own_suffix():
     assert same_weights(expected.model, toy("link.jsonl", "--steps", 1).model)
 
 
+def test_a_run_inside_its_corpus_folder_is_no_part_of_the_corpus(corpus, monkeypatch):
+    toy(".", "--steps", 1)
+    trained("--resume", "--steps", 2)
+    assert len(list(Path("out/corpora").iterdir())) == 1
+    monkeypatch.setitem(disk.READERS, ".csv", disk.not_here)  # as it is without the package
+    train.train_plain(["--resume", "--steps", "3"])
+
+
 def test_a_corpus_that_has_moved_can_be_resumed(corpus):
     whole = toy(corpus, "--steps", 4)
     toy(corpus, "--steps", 2)
