@@ -116,14 +116,18 @@ def without_copies(documents: list[str], tell: Tell) -> list[str]:
 
 
 def repeated_share(documents: list[str]) -> float:
-    """How much of the text is in lines that came before, and are too long to recur by chance."""
+    """How much of the text is in lines that came before.
+
+    A short line may recur by chance, so it is taken together with the text that leads up to it.
+    """
     seen: set[int] = set()
     repeated = 0
     for document in documents:
-        for line in document.split("\n"):
-            if len(line.strip()) >= 30:
-                repeated += len(line) * (hash(line) in seen)
-                seen.add(hash(line))
+        passage = ""
+        for line in filter(None, map(str.strip, document.split("\n"))):
+            passage = f"{passage}\n{line}"[-max(30, len(line)) :]
+            repeated += len(line) * (hash(passage) in seen)
+            seen.add(hash(passage))
     return repeated / max(1, sum(map(len, documents)))
 
 

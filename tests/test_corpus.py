@@ -48,6 +48,14 @@ def test_edited_copies_get_a_warning(notes):
     assert "repeats earlier lines" in line and "flatter" in line
 
 
+def test_an_edited_copy_of_short_lines_gets_the_warning_and_chance_repeats_do_not():
+    names = random.Random(0).choices(["Ann", "Ben", "Cleo", "Dev", "Eva", "Finn", "Gus"], k=500)
+    for documents, warnings in (([names], 0), ([names, names[:-1]], 1)):
+        said = []
+        tokenised(["\n".join(lines) for lines in documents], 300, None, said.append)
+        assert sum("repeats earlier lines" in line for line in said) == warnings
+
+
 def test_each_letter_of_a_sorted_list_of_names_is_mostly_trained_on():
     rng = random.Random(0)
     names = sorted("".join(rng.choices(string.ascii_lowercase, k=6)).title() for _ in range(3000))
