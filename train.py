@@ -22,6 +22,7 @@ Shapes: B or N windows of text, T tokens in each, C state width, V vocabulary.
 import argparse
 import copy
 import math
+import shlex
 import sys
 import time
 from collections import defaultdict
@@ -309,7 +310,8 @@ class Training:
                 if saves or stops:
                     self.checkpoint()
                 if stops:
-                    say(f"to go on: train.py --resume --out {self.folder}")
+                    folder = shlex.quote(self.folder.as_posix())
+                    say(f"to go on: train.py --resume --out {folder}")
                     raise KeyboardInterrupt
 
     def interrupt(self, *_: object) -> None:

@@ -120,10 +120,11 @@ def test_an_interrupted_run_is_usable_and_resumes_to_the_same_end(
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(train.Training, "loss_at", interrupted)
-        toy(corpus, "--steps", 8, "--out", "cut")
-    load_run("cut")
+        toy(corpus, "--steps", 8, "--out", "cut short")
+    load_run("cut short")
     said = capsys.readouterr().err
     assert "stopped at step 3 of 8" in said and "tokens/s" in said
+    assert "--resume --out 'cut short'" in said
     assert same_weights(whole.model, trained("--resume").model)
 
 
