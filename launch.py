@@ -51,6 +51,7 @@ def folders_for(args: argparse.Namespace, name: str) -> Iterator[Path]:
 def claimed(args: argparse.Namespace, name: str) -> Iterator[Path]:
     """The folder for a training, locked against every other until it ends."""
     for folder in folders_for(args, name):
+        is_new = not os.path.exists(folder)
         check_writable(folder / "run.pt")
         lock = FileLock(folder / ".training.lock")
         try:
@@ -66,7 +67,8 @@ def claimed(args: argparse.Namespace, name: str) -> Iterator[Path]:
             lock.release()
             with suppress(OSError):
                 Path(lock.lock_file).unlink(missing_ok=True)
-                folder.rmdir()  # only if nothing was saved
+                if is_new:
+                    folder.rmdir()  # only if nothing was saved
     raise InputError(f"another training is using {folder}; choose another --out")
 
 

@@ -229,6 +229,13 @@ def test_a_run_inside_its_corpus_folder_is_no_part_of_the_corpus(corpus, monkeyp
     train.train_plain(["--resume", "--steps", "3"])
 
 
+def test_a_failed_start_removes_only_a_folder_that_it_made(refusal):
+    Path("mine").mkdir()
+    for folder in ("mine", "new"):
+        assert "found no text" in refusal(train, "--data", "nothing", "--out", folder)
+    assert Path("mine").exists() and not Path("new").exists()
+
+
 def test_a_corpus_that_has_moved_can_be_resumed(corpus):
     whole = toy(corpus, "--steps", 4)
     toy(corpus, "--steps", 2)
