@@ -216,6 +216,8 @@ def explain(run: Run) -> str:
             "1, 2 and 4 steps ahead: cosine {cosine_1:.2f}, {cosine_2:.2f}, {cosine_4:.2f}; the "
             "same likeliest token {agreement_1:.0%}, {agreement_2:.0%}, {agreement_4:.0%}"
         )
+        if math.isnan(figures["cosine_4"]):
+            lines.append("  nan: no held-out document has that many tokens")
     lines.append("effective rank {effective_rank:.0f} of {width}: near 1 would be a collapse")
     lines.append("variance {state_variance:.2f}: it should stay well above 0")
     if collapsed(figures):
@@ -252,6 +254,8 @@ def next_step(run: Run, log: Log) -> str:
 def conclusion(run: Run, log: Log) -> str:
     """Which weights the run writes with, if not its last, and what to do next."""
     advice = f"next: {next_step(run, log)}"
+    if log.rows[0]["step"] > 1:  # it began in an earlier release, so its curve is no guide
+        advice = "next: for true figures, train a new run; this one has seen its held-out text"
     last = log.rows[-1]
     if run.report["step"] == last["step"]:
         return advice

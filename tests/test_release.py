@@ -14,12 +14,14 @@ from torch.nn.utils import parameters_to_vector
 
 import launch
 import plan
+import report
 import runs
 import train
 from console import InputError
 from nanorudder import learned, open_run
 from nanorudder.files.old_formats import load_saved
 from nanorudder.training import command
+from nanorudder.training.first_use import make_run
 from nanorudder.training.scratch import FullTraining
 from nce_train import open_residual, token_features
 
@@ -154,6 +156,13 @@ def test_its_weights_average_and_optimisers_are_restored_whole(stored):
         assert all(torch.equal(weights[name], w) for name, w in model.named_parameters())
     for optimizer, kept in zip(training.optimizers, old["optimizers"], strict=True):
         torch.testing.assert_close(optimizer.state_dict()["state"], kept["state"], atol=0, rtol=0)
+
+
+def test_its_curve_gives_no_advice_however_often_it_is_resumed(stored):
+    for steps in (14, 16):
+        folder = make_run(["--resume", "--steps", str(steps), "--out", "run"])
+        log = report.Log(load_saved(folder)["training"]["log"])
+        assert "has seen its held-out text" in report.conclusion(open_run("run"), log)
 
 
 def test_its_corpus_may_have_changed(stored, capsys):

@@ -62,6 +62,13 @@ def test_a_figure_that_fails_its_check_says_what_that_means(corpus):
         assert meaning in told and len(told.splitlines()) == lines + 1
 
 
+def test_documents_that_are_too_short_for_a_figure_are_named_as_the_cause():
+    Path("short.jsonl").write_text(
+        "".join(f'"{a}{b}"\n' for a in "abcdefghij" for b in "klmnopqrst")
+    )
+    assert "no held-out document" in report.explain(toy("short.jsonl", "--steps", 1))
+
+
 def test_the_advice_follows_the_validation_curve(corpus):
     run = toy(corpus, "--steps", 1)
     for curve, change, advice in [
