@@ -25,6 +25,7 @@ import numpy as np
 import console
 import disk
 from console import InputError
+from corpus import corpus_path, read_corpus
 from costs import Cost, heading, learned
 from disk import read_examples
 from nanorudder.bench.cases import BENCH
@@ -275,7 +276,7 @@ def judge_for(run: Run, args: argparse.Namespace) -> Run:
         return load_run(Path(args.judge_run), args.device)
     training = load_saved(run.folder)["training"]
     data = args.data or (training and json.loads(training["flags"])["data"])
-    folder = args.out / (f"judge-{disk.digest(str(data))}" if data else "judge")
+    folder = args.out / f"judge-{disk.digest(read_corpus(corpus_path(data)))}"
     train_aside([*JUDGE, *(["--data", str(data)] if data else []), "--device", args.device], folder)
     return load_run(folder, args.device)
 

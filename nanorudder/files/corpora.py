@@ -15,13 +15,15 @@ import disk
 from bpe import BPE, word_pattern
 from console import say
 from corpus import Corpus, corpus_files, read_corpus, tokenised
+from nanorudder.files import tables
 from runs import OUT
 
 
 def open_corpus(path: Path, vocab: int, tokenizer: BPE | None = None) -> Corpus:
     """A resumed run gives its own tokenizer."""
     words = tokenizer.words.pattern if tokenizer else word_pattern()
-    code = [inspect.getsource(module) for module in (corpus, bpe, disk)]  # an edit may alter tokens
+    # An edit of the code that reads or tokenises a file may alter its tokens.
+    code = [inspect.getsource(module) for module in (corpus, bpe, disk, tables)]
     contents = hashlib.sha256(repr((code, words)).encode())
     for file in corpus_files(path)[0]:
         contents.update(f"{file.suffix} {file.stat().st_size} ".encode() + file.read_bytes())
