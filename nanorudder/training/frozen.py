@@ -179,7 +179,6 @@ def fit_pretrained(args: argparse.Namespace, folder: Path) -> tuple[Run, report.
         model.predictor.half().float()  # weights that fit in 16 bits are read twice as fast
         background, frequency = train.take_background(model, h[:cut].flatten(0, 1))
         figures = report.evaluate(model, tokenizer, tokens[cut:], h[cut:])
-    figures["encoder_rank"] = report.effective_rank(h[cut:].flatten(0, 1))  # before whitening
     vocab = model.config.vocab
     figures["bigram_perplexity"] = report.bigram_perplexity(tokens[:cut], tokens[cut:], vocab)
     if not figures["prediction_cosine"] > figures["copy_cosine"]:
