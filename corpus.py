@@ -32,6 +32,7 @@ PROSE = {".txt", ".md", ".rst", ".tex"}
 CODE = {".c", ".cc", ".cpp", ".cs", ".css", ".cu", ".go", ".h", ".hpp", ".hs", ".java", ".jl"}
 CODE |= {".js", ".jsx", ".kt", ".lua", ".ml", ".php", ".pl", ".py", ".r", ".rb", ".rs", ".scala"}
 CODE |= {".sh", ".sql", ".swift", ".ts", ".tsx", ".zig"}
+PASSAGE = 100  # characters that seldom recur by chance, even in source code
 INSTALLED = {"node_modules", "site-packages"}  # folders that hold other people's code
 
 
@@ -125,7 +126,7 @@ def repeated_share(documents: list[str]) -> float:
     for document in documents:
         passage = ""
         for line in filter(None, map(str.strip, document.split("\n"))):
-            passage = f"{passage}\n{line}"[-max(30, len(line)) :]
+            passage = f"{passage}\n{line}"[-max(PASSAGE, len(line)) :]
             repeated += len(line) * (hash(passage) in seen)
             seen.add(hash(passage))
     return repeated / max(1, sum(map(len, documents)))
