@@ -47,7 +47,6 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import console
@@ -69,7 +68,7 @@ DRAFTS = 4  # more drafts find a lower energy, but the encoder has to read each 
 CANDIDATES = 16  # more candidates steer harder, and imagining their states is cheap
 BLOCK = 4  # tokens between prunings; with fewer, a draft is dropped before its new topic pays off
 ECHO = 0.4  # the cost of a repeat; without it, the text of lowest energy is a loop
-MET = 0.2  # beside other tasks, a task that is met still counts as if it had this cost
+TURNS = 8.0  # how sharply several tasks take turns; with less, an easy one crowds out the others
 VETO = 2.0  # the cost of a token that a guardrail forbids, which is enough to overrule a task
 # The numbers of the `gradient` and `mpc` modes. A route is a sequence of imagined tokens.
 PUSH = 0.7  # the most that the gradient can take off a token's cost
@@ -132,6 +131,15 @@ class Planner:
         """Where the states z are heading. Without a predictor there is no critic, so it is z."""
         looks_ahead = self.discount and self.imagined and self.run.imagines
         return open_critic(self.run, self.discount)(z) if looks_ahead else z
+
+    def shares(self, tasks: Sequence[Cost], z: Tensor) -> list[tuple[Cost, Tensor]]:
+        """How much each task counts (R,), in drafts whose states so far have the mean z (R, C).
+
+        The task that a draft has served least counts most, by a softmax that the weights tip. The
+        mean share is 1.
+        """
+        neglect = torch.stack([TURNS * cost.task(z) + math.log(cost.weight) for cost in tasks])
+        return list(zip(tasks, len(tasks) * neglect.softmax(0), strict=True))
 
     @property
     def has_aim(self) -> bool:
@@ -232,11 +240,8 @@ def task(planner: Planner, drafts: Drafts, tokens: Tensor, states: Tensor) -> Te
     total = torch.zeros_like(tokens, dtype=states.dtype)
     if not planner.tasks:
         return total
-    # Of several tasks, the one that the draft has served least so far counts most. One task has 1.
-    neglect = [cost.weight * (cost.task(drafts.mean_z) + MET).square() for cost in planner.tasks]
-    shares = F.normalize(torch.stack(neglect), dim=0)  # (tasks, R)
     ahead = planner.critic(states)
-    for cost, share in zip(planner.tasks, shares, strict=True):
+    for cost, share in planner.shares(planner.tasks, drafts.mean_z):
         total = total + share[:, None] * cost.weight * cost.task(ahead).mean(0)
     return total
 

@@ -87,6 +87,16 @@ def test_two_tasks_both_show_though_one_is_easier():
     assert min(share(texts, "b.*b.*b"), share(texts, "c.*c.*c")) > 0.9
 
 
+def test_a_task_on_text_leaves_a_task_on_states_its_whole_weight():
+    run = planted({"ab": {"a": 0.9, "b": 0.1}})
+    met = Cost("met", text=lambda texts: [1.0] * len(texts))
+    task = state_is("b", weight=0.1)
+    [alone], [beside] = (
+        generate(Planner(run, tasks, drafts=4), " a", 12) for tasks in ([task], [task, met])
+    )
+    assert beside.text == alone.text and beside.energy["task"] == alone.energy["task"] > 0
+
+
 @pytest.mark.parametrize("gate", [0, 99])
 @pytest.mark.parametrize("mode", ["gradient", "energy", "mpc"])
 def test_a_guardrail_holds_even_when_the_gate_is_shut(run, no_numbers, mode, gate):

@@ -90,6 +90,11 @@ class Planner(plan.Planner):
             self.residual = open_residual(self.run, self.residual) or False
         super().__post_init__()
 
+    def shares(self, tasks: Sequence[Any], z: Tensor) -> list[tuple[costs.Cost, Tensor]]:
+        """A task on tokens or on text has a term of its own, and takes no turn."""
+        on_states = [cost for cost in tasks if cost.reads_states]
+        return super().shares(on_states, z) if on_states else []
+
     def check_settings(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
