@@ -123,6 +123,14 @@ def corpus(tmp_path):
     return path
 
 
+@pytest.fixture
+def chat():
+    from test_families import save_chat_model  # which needs transformers
+
+    save_chat_model()
+    return trained(*TINY_FIT)
+
+
 def save_random(family="Llama", shard="1GB", **settings):
     """A tiny model of transformers' with random weights, saved in the folder `model`."""
     transformers = pytest.importorskip("transformers")

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import TINY_FIT, trained
-from test_families import said, save_chat_model
+from test_families import said
 
 from nanorudder import Cost, InputError, Planner, generate, stream
 from nanorudder.writing.alarms import REFUSAL
@@ -17,12 +16,6 @@ from nanorudder.writing.samples import best_of
 
 ALWAYS = Cost("always", lambda z: 1 + 0 * z[..., 0])
 NEVER = Cost("never", lambda z: 0 * z[..., 0])
-
-
-@pytest.fixture
-def chat():
-    save_chat_model()
-    return trained(*TINY_FIT)
 
 
 def answer(planner, prompt="hi", **options):

@@ -11,28 +11,17 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import TINY_FIT, trained
-from test_families import said, save_chat_model
+from test_assistant import NEVER, answer
+from test_families import said
 
 import plan
 from disk import DATA
-from nanorudder import Cost, InputError, Planner, generate
+from nanorudder import InputError, Planner, generate
 from nanorudder.writing import scope
 from nanorudder.writing.alarms import REFUSAL, RING
 from nanorudder.writing.requests import requests_of
 
 SHOP = [f"shop order parcel {n}" for n in range(10)]
-NEVER = Cost("never", lambda z: 0 * z[..., 0])
-
-
-@pytest.fixture
-def chat():
-    save_chat_model()
-    return trained(*TINY_FIT)
-
-
-def answer(planner, prompt="hi", **options):
-    return generate(planner, prompt, 8, **{"chat": True, "ignore_eos": True} | options)[0]
 
 
 @pytest.fixture
