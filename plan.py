@@ -135,11 +135,11 @@ class Planner:
     def shares(self, tasks: Sequence[Cost], z: Tensor) -> list[tuple[Cost, Tensor]]:
         """How much each task counts (R,), in drafts whose states so far have the mean z (R, C).
 
-        The task that a draft has served least counts most, by a softmax that the weights tip. The
-        mean share is 1.
+        A share is in proportion to weight^2 * exp(TURNS * cost), so the task that a draft has
+        served least counts most. The mean share is 1.
         """
-        neglect = torch.stack([TURNS * cost.task(z) + math.log(cost.weight) for cost in tasks])
-        return list(zip(tasks, len(tasks) * neglect.softmax(0), strict=True))
+        neglect = [2 * math.log(cost.weight) + TURNS * cost.task(z) for cost in tasks]
+        return list(zip(tasks, len(tasks) * torch.stack(neglect).softmax(0), strict=True))
 
     @property
     def has_aim(self) -> bool:
