@@ -32,7 +32,7 @@ PROSE = {".txt", ".md", ".rst", ".tex"}
 CODE = {".c", ".cc", ".cpp", ".cs", ".css", ".cu", ".go", ".h", ".hpp", ".hs", ".java", ".jl"}
 CODE |= {".js", ".jsx", ".kt", ".lua", ".ml", ".php", ".pl", ".py", ".r", ".rb", ".rs", ".scala"}
 CODE |= {".sh", ".sql", ".swift", ".ts", ".tsx", ".zig"}
-PASSAGE = 100  # characters that seldom recur by chance, even in source code
+SHORT_LINE, PASSAGE = 30, 100  # characters: see `repeated_share`
 INSTALLED = {"node_modules", "site-packages"}  # folders that hold other people's code
 
 
@@ -41,10 +41,7 @@ def corpus_path(name: str | None) -> Path:
 
 
 def corpus_files(path: Path) -> tuple[list[Path], list[Path]]:
-    """The files to read, and those to skip: hidden, installed, empty, or of another type.
-
-    A run may lie inside its corpus's folder, and its log is of another type too.
-    """
+    """The files to read, and those to skip: hidden, installed, empty, logs, and other types."""
     files = [path] if os.path.exists(path) else []
     skipped: list[Path] = []
     if os.path.isdir(path):
@@ -119,16 +116,17 @@ def without_copies(documents: list[str], tell: Tell) -> list[str]:
 def repeated_share(documents: list[str]) -> float:
     """How much of the text is in lines that came before.
 
-    A short line may recur by chance, so it is taken together with the text that leads up to it.
+    A short line may recur by chance, so it is taken together with the passage that leads up to it.
     """
     seen: set[int] = set()
     repeated = 0
     for document in documents:
         passage = ""
         for line in filter(None, map(str.strip, document.split("\n"))):
-            passage = f"{passage}\n{line}"[-max(PASSAGE, len(line)) :]
-            repeated += len(line) * (hash(passage) in seen)
-            seen.add(hash(passage))
+            passage = f"{passage}\n{line}"[-PASSAGE:]
+            key = hash(passage if len(line) < SHORT_LINE else line)
+            repeated += len(line) * (key in seen)
+            seen.add(key)
     return repeated / max(1, sum(map(len, documents)))
 
 

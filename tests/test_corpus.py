@@ -56,6 +56,13 @@ def test_an_edited_copy_of_short_lines_gets_the_warning_and_chance_repeats_do_no
         assert sum("repeats earlier lines" in line for line in said) == warnings
 
 
+def test_a_sorted_copy_of_a_list_of_sentences_gets_the_warning():
+    lines = [f"This is sentence number {n} of the list." for n in range(200, 0, -1)]
+    said = []
+    tokenised(["\n".join(lines), "\n".join(sorted(lines))], 300, None, said.append)
+    assert "repeats earlier lines" in said[0]
+
+
 def test_each_letter_of_a_sorted_list_of_names_is_mostly_trained_on():
     rng = random.Random(0)
     names = sorted("".join(rng.choices(string.ascii_lowercase, k=6)).title() for _ in range(3000))
