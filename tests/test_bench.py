@@ -107,6 +107,16 @@ def test_a_field_is_right_only_under_its_own_key():
     assert values.right_fields(text, expected) == [True, True, False, False]
 
 
+def test_a_corpus_that_has_changed_gets_a_new_judge(corpus, monkeypatch):
+    mine = toy(corpus, "--steps", 1)
+    monkeypatch.setattr(source, "JUDGE", [*TOY, "--steps", "1"])
+    args = SimpleNamespace(judge_run=None, data=None, out=Path("bench"), device="cpu")
+    first = source.judge_for(mine, args)
+    assert source.judge_for(mine, args).identity == first.identity
+    corpus.write_text(corpus.read_text() + " One more sentence.")
+    assert source.judge_for(mine, args).folder != first.folder
+
+
 def test_a_blind_sheet_hides_the_methods_and_its_marks_find_them_again(
     run, call, refusal, offline_judges
 ):
