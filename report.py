@@ -21,9 +21,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import disk
-from bpe import Tokenizer, fitting_tokens
+from bpe import Tokenizer
 from console import InputError, say
-from runs import Run
+from runs import Limit, Run
 from wm import Prefixes, WorldModel, gumbel, sigreg, surprise
 
 Figures = dict[str, float]
@@ -109,13 +109,13 @@ def short_sample(run: Run, seed: int) -> str:
     """What the model writes by itself, on one line. No byte that breaks a character is drawn."""
     tokenizer = run.tokenizer
     prefixes = Prefixes(run.model, [tokenizer.start])
+    limit = Limit(run, SAMPLE_TOKENS)
     text = b""
-    for left in range(SAMPLE_TOKENS, 0, -1):
-        begun = text[len(text.decode(errors="ignore").encode()) :]  # an unfinished character
-        fitting = fitting_tokens(tokenizer, begun, min(left, 4), True, tokenizer.size, run.device)
-        scores = prefixes.logits + gumbel([(seed, left)], tokenizer.size, run.device)
-        token = int(scores.where(fitting, -math.inf).argmax())
+    while limit.room:
+        scores = prefixes.logits + gumbel([(seed, limit.room)], tokenizer.size, run.device)
+        token = int(scores.where(limit.mask, -math.inf).argmax())
         prefixes.append([token])
+        limit = limit.after(token)
         text += tokenizer.spelling(token) or b"\n"  # the end of a document has no bytes
     return repr(text.decode())
 
