@@ -54,7 +54,7 @@ import disk
 import runs
 from console import InputError, say, visible, weighted
 from costs import RARE, Cost, check_name, heading, keyword_score, learned, open_critic, token_gains
-from nce_train import CONTINUATION, Residual, open_residual, token_features
+from nce_train import CONTINUATION, SURPRISES, Residual, open_residual, token_features
 from runs import Limit, Run, per_run
 from wm import Prefixes, gumbel
 
@@ -198,7 +198,8 @@ class Drafts:
         # (R, RECENT) the last tokens of each draft, for echo.
         self.recent = torch.full((R, RECENT), planner.run.tokenizer.eos, device=self.z.device)
         self.paid = self.z.new_zeros(len(planner.terms), R)  # each term's sum so far
-        self.features = self.z.new_zeros(R, 0, C + 3)  # (R, T, C + 3) the residual energy's input
+        # The residual energy's input, for each token so far.
+        self.features = self.z.new_zeros(R, 0, C + SURPRISES)
 
     def read_logits(self) -> None:
         """Work out what the model expects next, among the tokens that the limits allow."""
